@@ -1,0 +1,1 @@
+"""The built-in tasks. They reach `zoo` through entry points, as any plugin's do."""

@@ -1,0 +1,42 @@
+"""Errors that mean "bad input", and helpers that word them."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ZooError(ValueError):
+    """Bad input. The message names the cause; the command line prints it and exits with 2."""
+
+
+class ShapeError(ZooError, TypeError):
+    """An array of the wrong shape or dtype."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or all of them when none is near."""
+    known = list(known)
+    if nearest := difflib.get_close_matches(name.lower(), known, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(known)}." if known else "There are none to choose from."
+
+
+def require_positive(**values: float | None) -> None:
+    """Refuse zero, negative and NaN values by name. `None` stands for a default and passes."""
+    for name, value in values.items():
+        if value is not None and not value > 0:
+            raise ZooError(f"{name} must be positive, got {value}.")
+
+
+def require_choice(name: str, value: str, choices: Iterable[str]) -> None:
+    """Refuse a value that is not among the choices."""
+    choices = list(choices)
+    if value not in choices:
+        raise ZooError(f"unknown {name} '{value}'. {suggest(str(value), choices)}")
+
+
+def summarise(error: BaseException) -> str:
+    """Another party's exception as one line."""
+    if isinstance(error, ZooError):
+        return str(error)
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

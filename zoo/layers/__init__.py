@@ -1,0 +1,31 @@
+"""Gates, recurrences and the containers that assemble them. Each works alone."""
+
+from zoo.layers.cells import ElmanLayer, GRULayer, LSTMLayer
+from zoo.layers.conv import CausalConv
+from zoo.layers.gates import GLU, BilinearGate, GateKind, Linear, MLPGate, SideGate, make_gate
+from zoo.layers.lru import LRULayer
+from zoo.layers.mamba import MambaLayer
+from zoo.layers.recurrences import DenseRecurrence, DiagonalRecurrence
+from zoo.layers.stack import Block, GatedLayer, RMSNorm, Stack
+
+__all__ = [
+    "GLU",
+    "BilinearGate",
+    "Block",
+    "CausalConv",
+    "DenseRecurrence",
+    "DiagonalRecurrence",
+    "ElmanLayer",
+    "GRULayer",
+    "GateKind",
+    "GatedLayer",
+    "LRULayer",
+    "LSTMLayer",
+    "Linear",
+    "MLPGate",
+    "MambaLayer",
+    "RMSNorm",
+    "SideGate",
+    "Stack",
+    "make_gate",
+]

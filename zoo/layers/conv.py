@@ -1,0 +1,35 @@
+"""A short causal convolution."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from zoo.errors import require_positive
+from zoo.model import SequenceModel
+
+
+class CausalConv(SequenceModel):
+    """A depthwise convolution over the last `conv_size` inputs, which its state remembers."""
+
+    kernel: Float[Array, "window width"]
+    bias: Float[Array, " width"]
+
+    def __init__(self, width: int, conv_size: int, *, key: PRNGKeyArray) -> None:
+        require_positive(width=width, conv_size=conv_size)
+        self.kernel = jax.random.uniform(key, (conv_size, width), minval=-1.0) * conv_size**-0.5
+        self.bias = jnp.zeros(width)
+
+    @property
+    def in_size(self) -> int:
+        return len(self.bias)
+
+    def init_state(self) -> Float[Array, "past width"]:
+        return jnp.zeros((len(self.kernel) - 1, self.in_size), jnp.float32)
+
+    def scan(
+        self, state: Float[Array, "past width"], xs: Float[Array, "time width"]
+    ) -> tuple[Float[Array, "past width"], Float[Array, "time width"]]:
+        history, ys = jnp.concatenate([state, xs]), self.bias[None]
+        for offset, tap in enumerate(self.kernel):
+            ys = ys + tap[None] * history[offset : offset + len(xs)]
+        return history[len(xs) :], ys

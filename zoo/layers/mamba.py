@@ -1,0 +1,88 @@
+"""The Mamba block (Gu and Dao 2023)."""
+
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from zoo.errors import ZooError, require_positive
+from zoo.layers.conv import CausalConv
+from zoo.layers.gates import Linear
+from zoo.model import SequenceModel, State, recurrent_field
+from zoo.ops import selective_scan
+
+
+def step_bias(key: PRNGKeyArray, size: int, dt_min: float, dt_max: float) -> Float[Array, " size"]:
+    """A bias whose softplus is log-uniform on `[dt_min, dt_max]`."""
+    if not 0 < dt_min <= dt_max:
+        raise ZooError(f"the step sizes need 0 < dt_min <= dt_max, got {dt_min} and {dt_max}.")
+    dt = jnp.exp(jax.random.uniform(key, (size,), minval=math.log(dt_min), maxval=math.log(dt_max)))
+    return dt + jnp.log(-jnp.expm1(-dt))
+
+
+class MambaLayer(SequenceModel):
+    """`W_out((SSM(u) + D ⊙ u) ⊙ silu(W_side x))` with `u = silu(conv(W_in x))`.
+
+    The SSM is `zoo.ops.selective_scan`, whose `Δ`, `B` and `C` are functions of `u`.
+    """
+
+    to_inner: Linear
+    to_side: Linear
+    conv: CausalConv
+    to_b: Linear
+    to_c: Linear
+    dt_down: Linear
+    dt_up: Linear
+    dt_bias: Float[Array, " inner"] = recurrent_field()
+    a_log: Float[Array, "modes inner"] = recurrent_field()
+    d: Float[Array, " inner"] = recurrent_field()
+    to_out: Linear
+
+    def __init__(
+        self,
+        width: int,
+        *,
+        key: PRNGKeyArray,
+        state_size: int = 16,
+        expand: int = 2,
+        conv_size: int = 4,
+        dt_min: float = 1e-3,
+        dt_max: float = 1e-1,
+    ) -> None:
+        require_positive(width=width, state_size=state_size, expand=expand)
+        inner, rank = expand * width, math.ceil(width / 16)
+        keys = jax.random.split(key, 9)
+        self.to_inner = Linear(width, inner, key=keys[0])
+        self.to_side = Linear(width, inner, key=keys[1])
+        self.conv = CausalConv(inner, conv_size, key=keys[2])
+        self.to_b = Linear(inner, state_size, key=keys[3])
+        self.to_c = Linear(inner, state_size, key=keys[4])
+        self.dt_down = Linear(inner, rank, key=keys[5])
+        self.dt_up = Linear(rank, inner, key=keys[6])
+        self.dt_bias = step_bias(keys[7], inner, dt_min, dt_max)
+        self.a_log = jnp.tile(jnp.log(jnp.arange(1.0, state_size + 1))[:, None], (1, inner))
+        self.d = jnp.ones(inner)
+        self.to_out = Linear(inner, width, key=keys[8])
+
+    @property
+    def in_size(self) -> int:
+        return self.to_inner.weight.shape[1]
+
+    def after(self, matrix: Float[Array, "width raw"]) -> "MambaLayer":
+        """The layer that reads `x` as this one reads `matrix @ x`."""
+        folded = (self.to_inner.after(matrix), self.to_side.after(matrix))
+        return eqx.tree_at(lambda layer: (layer.to_inner, layer.to_side), self, folded)
+
+    def init_state(self) -> State:
+        return self.conv.init_state(), jnp.zeros(self.a_log.shape, jnp.float32)
+
+    def scan(
+        self, state: State, xs: Float[Array, "time in"]
+    ) -> tuple[State, Float[Array, "time width"]]:
+        window, u = self.conv.scan(state[0], self.to_inner(xs))
+        u = jax.nn.silu(u)
+        delta = jax.nn.softplus(self.dt_up(self.dt_down(u)) + self.dt_bias[None])
+        h, ys = selective_scan(u, delta, -jnp.exp(self.a_log), self.to_b(u), self.to_c(u), state[1])
+        return (window, h), self.to_out((ys + self.d[None] * u) * jax.nn.silu(self.to_side(xs)))

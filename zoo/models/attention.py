@@ -1,0 +1,73 @@
+"""Causal linear self-attention."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from zoo.errors import ShapeError, require_positive
+from zoo.layers.gates import random_weight
+from zoo.model import SequenceModel
+from zoo.ops import linear_recurrence
+
+
+class LinearAttention(SequenceModel):
+    """Linear self-attention, `y_t = (Σ_{s≤t} v_s k_sᵀ) q_t`, summed over heads.
+
+    `v = W_V x`, `k = W_K x` and `q = W_Q x`. Each head's values have the output's size, which
+    loses nothing: an output projection would multiply into `W_V`.
+
+    Args:
+        hidden_size: The size of each head's keys and queries; `in_size` by default.
+        heads: The number of heads.
+    """
+
+    value: Float[Array, "heads out in"]
+    key: Float[Array, "heads hidden in"]
+    query: Float[Array, "heads hidden in"]
+
+    def __init__(
+        self,
+        in_size: int,
+        out_size: int,
+        *,
+        key: PRNGKeyArray,
+        hidden_size: int | None = None,
+        heads: int = 1,
+    ) -> None:
+        require_positive(in_size=in_size, out_size=out_size, hidden_size=hidden_size, heads=heads)
+        value_key, score_key = jax.random.split(key)
+        self.value = random_weight(value_key, heads, out_size, in_size)
+        self.key, self.query = random_weight(score_key, 2, heads, hidden_size or in_size, in_size)
+
+    @classmethod
+    def from_weights(
+        cls,
+        value: Float[ArrayLike, "..."],
+        key: Float[ArrayLike, "..."],
+        query: Float[ArrayLike, "..."],
+    ) -> "LinearAttention":
+        """The layer with these `W_V`, `W_K` and `W_Q`: matrices, or stacks of one per head."""
+        v, k, q = (jnp.array(w, ndmin=3) for w in (value, key, query))
+        if v.ndim != 3 or k.shape != q.shape or v.shape[::2] != k.shape[::2]:
+            raise ShapeError(
+                "value must have shape (heads, out, in), and key and query (heads, hidden, in), "
+                f"but they have {v.shape}, {k.shape} and {q.shape}."
+            )
+        blank = eqx.filter_eval_shape(lambda: cls(1, 1, key=jax.random.key(0)))
+        return eqx.tree_at(lambda layer: (layer.value, layer.key, layer.query), blank, (v, k, q))
+
+    @property
+    def in_size(self) -> int:
+        return self.value.shape[2]
+
+    def init_state(self) -> Float[Array, "heads out hidden"]:
+        return jnp.zeros((*self.value.shape[:2], self.key.shape[1]), jnp.float32)
+
+    def scan(
+        self, state: Float[Array, "heads out hidden"], xs: Float[Array, "time in"]
+    ) -> tuple[Float[Array, "heads out hidden"], Float[Array, "time out"]]:
+        v, k, q = (jnp.einsum("ti,hoi->tho", xs, w) for w in (self.value, self.key, self.query))
+        products = v[..., :, None] * k[..., None, :]
+        state, sums = linear_recurrence(jnp.ones_like(state), products, state)
+        return state, (sums * q[..., None, :]).sum((1, 3))

@@ -1,0 +1,124 @@
+"""The gated RNN of Zucchet et al. 2023, and its variants."""
+
+from functools import partial
+from typing import Literal, get_args
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from zoo.errors import ZooError, require_choice, require_positive
+from zoo.layers.gates import GateKind, Linear, SideGate, make_gate, with_constant
+from zoo.layers.recurrences import DenseRecurrence, DiagonalRecurrence
+from zoo.layers.stack import GatedLayer, Stack
+from zoo.model import SequenceModel, State
+
+OutputGate = Literal["none", "bilinear", "glu", "mlp", "side"]
+Recurrence = Literal["diagonal", "dense"]
+
+# The output is quartic in the input and grows with time, so a small start keeps it in range.
+_INITIAL_SCALE = 0.3
+
+
+class GatedRNN(SequenceModel):
+    """A real linear recurrence between two multiplicative gates.
+
+    With `x̃ = [x; 1]`: `h_t = λ ⊙ h_{t-1} + (W_m x̃_t) ⊙ (W_x x̃_t)` and
+    `y_t = D((U_m h_t) ⊙ (U_x h_t))`. With `layers`, `norm` or `skip`, copies of that network of
+    one width sit between a linear embedding and a linear readout.
+
+    Args:
+        hidden_size: The number of recurrent units.
+        gate_size: The number of output units; `hidden_size` by default.
+        layers: How many layers are stacked.
+        input_gate: The gate before the recurrence; `none` leaves a linear map.
+        output_gate: The gate after it; `side` is `(W_side x̃_t) ⊙ h_t`.
+        recurrence: A vector `λ`, or a full matrix.
+        norm: RMS-normalise the input of each layer and of the readout.
+        skip: Add each layer's input to its output.
+    """
+
+    body: GatedLayer | Stack
+    readout: Linear | None
+    in_size: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        in_size: int,
+        out_size: int,
+        *,
+        key: PRNGKeyArray,
+        hidden_size: int = 100,
+        gate_size: int | None = None,
+        layers: int = 1,
+        input_gate: GateKind = "bilinear",
+        output_gate: OutputGate = "bilinear",
+        recurrence: Recurrence = "diagonal",
+        norm: bool = False,
+        skip: bool = False,
+    ) -> None:
+        require_positive(
+            in_size=in_size, out_size=out_size, hidden_size=hidden_size, gate_size=gate_size
+        )
+        require_choice("output_gate", output_gate, get_args(OutputGate))
+        require_choice("recurrence", recurrence, get_args(Recurrence))
+        gate_size = gate_size or hidden_size
+        if output_gate in ("none", "side") and gate_size != hidden_size:
+            raise ZooError(f"with output_gate '{output_gate}', gate_size must equal hidden_size.")
+        self.in_size = in_size
+        if layers != 1 or norm or skip:
+            layer = partial(
+                GatedRNN,
+                hidden_size,
+                hidden_size,
+                hidden_size=hidden_size,
+                gate_size=gate_size,
+                input_gate=input_gate,
+                output_gate=output_gate,
+                recurrence=recurrence,
+            )
+            self.body = Stack(
+                in_size,
+                out_size,
+                lambda key: layer(key=key),
+                key=key,
+                hidden_size=hidden_size,
+                layers=layers,
+                norm=norm,
+                skip=skip,
+            )
+            self.readout = None
+            return
+
+        keys = jax.random.split(key, 4)
+        before = make_gate(input_gate, in_size + 1, hidden_size, key=keys[0])
+        before = before or Linear(in_size + 1, hidden_size, key=keys[0])
+        if output_gate == "side":
+            after = SideGate(in_size + 1, hidden_size, key=keys[1])
+        else:
+            after = make_gate(output_gate, hidden_size, gate_size, key=keys[1])
+        before, after = jax.tree.map(lambda weight: _INITIAL_SCALE * weight, (before, after))
+        make_recurrence = DiagonalRecurrence if recurrence == "diagonal" else DenseRecurrence
+        self.body = GatedLayer(before, make_recurrence(hidden_size, key=keys[2]), after)
+        self.readout = Linear(gate_size, out_size, key=keys[3])
+
+    def init_state(self) -> State:
+        return self.body.init_state()
+
+    def scan(
+        self, state: State, xs: Float[Array, "time in"]
+    ) -> tuple[State, Float[Array, "time out"]]:
+        if self.readout is None:
+            return self.body.scan(state, xs)
+        state, gated = self.body.scan(state, with_constant(xs))
+        return state, self.readout(gated)
+
+
+gated_rnn_dense = partial(GatedRNN, recurrence="dense")
+gated_rnn_dense.__doc__ = "The gated RNN with a full recurrence matrix."
+
+gated_rnn_side = partial(GatedRNN, output_gate="side")
+gated_rnn_side.__doc__ = "The gated RNN with Mamba-style side gating as its output gate."
+
+gated_rnn_mlp = partial(GatedRNN, input_gate="mlp", output_gate="mlp")
+gated_rnn_mlp.__doc__ = "The gated RNN with each gate replaced by an MLP of as many parameters."

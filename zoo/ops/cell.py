@@ -1,0 +1,75 @@
+"""A scan over a nonlinear cell, with the weight gradient taken outside the loop."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from zoo._typing import typed
+
+Arrays: TypeAlias = tuple[Array, ...]
+Cell: TypeAlias = Callable[[Arrays, Arrays, Arrays], Arrays]
+
+
+@typed
+def cell_scan(
+    cell: Cell,
+    weight: Float[Array, "gates hidden hidden"],
+    inputs: tuple[Float[Array, "time hidden"], ...],
+    state: tuple[Float[Array, " hidden"], ...],
+) -> tuple[tuple[Float[Array, " hidden"], ...], Float[Array, "time hidden"]]:
+    """Run `state_t = cell(state_{t-1}, inputs_t, weight @ h_{t-1})`, where `h` is `state[0]`.
+
+    Args:
+        cell: An elementwise function that closes over no array. Its last argument holds one
+            product per gate.
+        weight: The recurrent matrix of each gate.
+        inputs: Whatever the cell needs of each position, already projected.
+        state: The state before the first step.
+
+    Returns:
+        The final state and every `h`.
+    """
+    return _scan(cell, weight, inputs, state)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _scan(cell: Cell, weight: Array, inputs: Arrays, state: Arrays) -> tuple[Arrays, Array]:
+    matrices = tuple(w.T for w in weight)
+
+    def step(state: Arrays, x: Arrays) -> tuple[Arrays, Array]:
+        state = cell(state, x, tuple(state[0] @ w for w in matrices))
+        return state, state[0]
+
+    return jax.lax.scan(step, state, inputs)
+
+
+@_scan.defjvp
+def _scan_jvp(cell: Cell, primals: Any, tangents: Any) -> Any:
+    """Differentiating the loop as written would add a matrix to the weight gradient at each step.
+
+    Here the weight's tangent enters through one product over all positions, and so does its
+    transpose. A forward rule, unlike a backward one, serves both modes.
+    """
+    (weight, inputs, state), (d_weight, d_inputs, d_state) = primals, tangents
+    matrices = tuple(w.T for w in weight)
+
+    def record(state: Arrays, x: Arrays) -> tuple[Arrays, Any]:
+        products = tuple(state[0] @ w for w in matrices)
+        return cell(state, x, products), (state, products)
+
+    final, (before, products) = jax.lax.scan(record, state, inputs)
+    d_direct = tuple(before[0] @ d_w.T for d_w in d_weight)
+
+    @partial(jax.checkpoint, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
+    def step(d_state: Arrays, position: Any) -> tuple[Arrays, Array]:
+        point, d_x, d_direct = position
+        d_products = tuple(d_state[0] @ w + d for w, d in zip(matrices, d_direct, strict=True))
+        d_state = jax.jvp(cell, point, (d_state, d_x, d_products))[1]
+        return d_state, d_state[0]
+
+    d_outputs = jax.lax.scan(step, d_state, ((before, inputs, products), d_inputs, d_direct))
+    return (final, jnp.concatenate([before[0][1:], final[0][None]])), d_outputs

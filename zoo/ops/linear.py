@@ -1,0 +1,136 @@
+"""The diagonal linear recurrence `h_t = a_t ⊙ h_{t-1} + u_t`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Inexact
+
+from zoo._typing import typed
+from zoo.errors import ShapeError
+from zoo.ops.method import ScanMethod, choose_method
+
+CHUNK = 256
+
+# A real array as `(x,)`, a complex one as `(re, im)`: XLA vectorises real arithmetic far better.
+Parts = tuple[Array, ...]
+
+
+@typed
+def linear_recurrence(
+    decay: Inexact[ArrayLike, "..."],
+    inputs: Inexact[ArrayLike, "time *hidden"],
+    state: Inexact[ArrayLike, "*hidden"] | None = None,
+    *,
+    method: ScanMethod = "auto",
+) -> tuple[Inexact[Array, "*hidden"], Inexact[Array, "time *hidden"]]:
+    """Run `h_t = decay_t ⊙ h_{t-1} + inputs_t`, real or complex, in at least float32.
+
+    Nothing is divided by a decay, so 0, 1 and negative values are all safe.
+
+    Args:
+        decay: Constant, with the shape of one input, or varying, with the shape of `inputs`.
+        inputs: What each step adds.
+        state: The state before the first step; zero by default.
+        method: The algorithm; `"auto"` chooses by platform and length.
+
+    Returns:
+        The final state and all states. With constant decay the first does not depend on the
+        second, so a caller that drops the second pays for no scan.
+    """
+    decay, inputs = jnp.asarray(decay), jnp.asarray(inputs)
+    state = jnp.zeros(inputs.shape[1:], inputs.dtype) if state is None else jnp.asarray(state)
+    if decay.shape not in (inputs.shape, state.shape):
+        raise ShapeError(
+            f"argument 'decay' must have shape {state.shape} or {inputs.shape}, "
+            f"but has {decay.shape}."
+        )
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.result_type(decay, inputs, state, jnp.float32)
+    a, u, h = (_split(x.astype(dtype)) for x in (decay, inputs, state))
+    scan = _SCANS[choose_method(method, len(inputs))]
+    states = _join(scan(a, u, h))
+    if decay.shape == inputs.shape or len(inputs) == 1:
+        return states[-1], states
+    return _join(_weighted_sum(a, u, h)), states
+
+
+def _split(x: Array) -> Parts:
+    return (x.real, x.imag) if jnp.iscomplexobj(x) else (x,)
+
+
+def _join(x: Parts) -> Array:
+    return jax.lax.complex(*x) if len(x) == 2 else x[0]
+
+
+def _times(a: Parts, b: Parts) -> Parts:
+    if len(a) == 1:
+        return (a[0] * b[0],)
+    return (a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0])
+
+
+def _advance(a: Parts, u: Parts, h: Parts) -> Parts:
+    return tuple(x + y for x, y in zip(_times(a, h), u, strict=True))
+
+
+def _take(x: Parts, index: Any) -> Parts:
+    return tuple(part[index] for part in x)
+
+
+def _per_step(a: Parts, u: Parts) -> Parts:
+    return tuple(jnp.broadcast_to(part, u[0].shape) for part in a)
+
+
+def _weighted_sum(a: Parts, u: Parts, h: Parts) -> Parts:
+    """The final state under constant decay: `a^T h + Σ a^(T-t) u_t`."""
+    length = len(u[0])
+    exponents = jnp.arange(length, -1, -1).reshape(-1, *[1] * h[0].ndim)
+    one = (1.0, 0.0)[: len(a)]
+    # Powers by repeated squaring, which unlike exp(k log a) is differentiable at a = 0.
+    square, powers = _take(a, None), None
+    for bit in range(length.bit_length()):
+        used = (exponents >> bit) & 1 == 1
+        factor = tuple(jnp.where(used, x, y) for x, y in zip(square, one, strict=True))
+        powers = factor if powers is None else _times(powers, factor)
+        square = _times(square, square)
+    assert powers is not None
+    total = tuple(part.sum(0) for part in _times(_take(powers, slice(1, None)), u))
+    return _advance(_take(powers, 0), total, h)
+
+
+def _sequential(a: Parts, u: Parts, h: Parts) -> Parts:
+    varying = a[0].ndim == u[0].ndim
+
+    def step(h: Parts, position: tuple[Parts | None, Parts]) -> tuple[Parts, Parts]:
+        h = _advance(position[0] or a, position[1], h)
+        return h, h
+
+    return jax.lax.scan(step, h, (a if varying else None, u))[1]
+
+
+def _associative(a: Parts, u: Parts, h: Parts) -> Parts:
+    def compose(first: tuple[Parts, Parts], second: tuple[Parts, Parts]) -> tuple[Parts, Parts]:
+        return _times(second[0], first[0]), _advance(*second, first[1])
+
+    decays, sums = jax.lax.associative_scan(compose, (_per_step(a, u), u))
+    return _advance(decays, sums, _take(h, None))
+
+
+def _chunked(a: Parts, u: Parts, h: Parts) -> Parts:
+    """Associative within chunks and sequential across them. Padding is computed and dropped."""
+    length, shape = len(u[0]), h[0].shape
+    size = min(CHUNK, -(-length // 2))
+    padding = [(0, -length % size)] + [(0, 0)] * len(shape)
+    chunks = jax.tree.map(
+        lambda x: jnp.pad(x, padding).reshape(-1, size, *shape), (_per_step(a, u), u)
+    )
+
+    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+    def step(h: Parts, chunk: tuple[Parts, Parts]) -> tuple[Parts, Parts]:
+        states = _associative(*chunk, h)
+        return _take(states, -1), states
+
+    return tuple(x.reshape(-1, *shape)[:length] for x in jax.lax.scan(step, h, chunks)[1])
+
+
+_SCANS = {"sequential": _sequential, "associative": _associative, "chunked": _chunked}

@@ -1,0 +1,263 @@
+"""Names to factories: from entry points, from `register_*`, or from an import path or file.
+
+Nothing is imported until it is asked for, so a broken plugin harms only its own name.
+"""
+
+import functools
+import hashlib
+import importlib
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal, TypeAlias, TypeVar, overload
+
+from jaxtyping import PRNGKeyArray
+
+from zoo.errors import ZooError, require_positive, suggest, summarise
+from zoo.model import SequenceModel
+from zoo.options import Option, read_options, resolve_options, signature
+from zoo.task import Task
+
+Factory: TypeAlias = Callable[..., Any]
+Kind: TypeAlias = Literal["model", "task"]
+F = TypeVar("F", bound=Factory)
+
+_SIZES = {"model": ("in_size", "out_size"), "task": ()}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A factory and where it came from. Only a `registered` one is ever found by name alone."""
+
+    kind: Kind
+    name: str
+    factory: Factory
+    registered: bool
+    package: str | None = None
+    version: str | None = None
+
+    def __post_init__(self) -> None:
+        sizes = _SIZES[self.kind]
+        try:
+            signature(self.factory).bind_partial(*sizes, key=None)
+        except (TypeError, ValueError) as error:
+            form = ", ".join((*sizes, "*", "key", "options..."))
+            raise ZooError(f"{self} must be a class or function of ({form}): {error}.") from None
+
+    def __str__(self) -> str:
+        return f"{self.kind} '{self.name}'"
+
+    @property
+    def options(self) -> dict[str, Option]:
+        return read_options(self.factory, len(_SIZES[self.kind]))
+
+    def resolve(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Every option's value, defaults included."""
+        try:
+            return resolve_options(str(self), self.options, given)
+        except ZooError as error:
+            raise ZooError(f"{error}\nSee: zoo describe {self.name}") from None
+
+    def build(self, *sizes: int, key: PRNGKeyArray, options: Mapping[str, Any]) -> Any:
+        """Call the factory with resolved options, and check what it returns."""
+        try:
+            built = self.factory(*sizes, key=key, **options)
+        except ZooError as error:
+            raise ZooError(f"{self}: {error}") from None
+        base = SequenceModel if self.kind == "model" else Task
+        if not isinstance(built, base):
+            raise ZooError(f"{self} must return a zoo.{base.__name__}, not {type(built).__name__}.")
+        return built
+
+
+def canonical(name: str) -> str:
+    """`LRU_InOut` as `lru-inout`."""
+    return name.strip().lower().replace("_", "-")
+
+
+class Registry:
+    """The models, or the tasks."""
+
+    def __init__(self, kind: Kind) -> None:
+        self.kind: Kind = kind
+        self._registered: dict[str, Entry] = {}
+
+    @functools.cached_property
+    def _installed(self) -> dict[str, list[metadata.EntryPoint]]:
+        targets: dict[str, dict[str, metadata.EntryPoint]] = {}
+        for point in metadata.entry_points(group=f"zoo.{self.kind}s"):
+            targets.setdefault(canonical(point.name), {}).setdefault(point.value, point)
+        return {name: list(points.values()) for name, points in targets.items()}
+
+    def names(self) -> list[str]:
+        return sorted({*self._installed, *self._registered})
+
+    def register(self, name: str, factory: F, replace: bool = False) -> F:
+        name = canonical(name)
+        if not name or ":" in name:
+            raise ZooError(f"'{name}' cannot name a {self.kind}: a name is text without a colon.")
+        entry = Entry(self.kind, name, factory, registered=True)
+        # Running a notebook cell again redefines the same factory, which is no conflict.
+        if not replace and name in self.names():
+            taken = self.get(name)
+            same = _path(taken.factory) == _path(factory) and "<lambda>" not in _path(factory)
+            if taken.factory is not factory and not same:
+                raise ZooError(
+                    f"{taken} is already registered by {taken.package or _path(taken.factory)}. "
+                    "Choose another name, or pass replace=True."
+                )
+        self._registered[name] = entry
+        return factory
+
+    def get(self, source: str | Factory) -> Entry:
+        """Look up a name, `package.module:factory`, `file.py:factory`, or a factory itself."""
+        if not isinstance(source, str):
+            return self._from_factory(source)
+        if ":" in source or source.endswith(".py"):
+            return Entry(self.kind, source, _import(self.kind, source), registered=False)
+        name = canonical(source)
+        if name in self._registered:
+            return self._registered[name]
+        if name not in self._installed:
+            raise ZooError(
+                f"unknown {self.kind} '{source}'. {suggest(name, self.names())}\n"
+                f"See: zoo list {self.kind}s"
+            )
+        points = self._installed[name]
+        packages = [point.dist.name if point.dist else point.value for point in points]
+        if len(points) > 1:
+            raise ZooError(
+                f"{self.kind} '{name}' is defined by both {' and '.join(sorted(packages))}. "
+                f"Uninstall one, or name its factory, such as {points[0].value}."
+            )
+        try:
+            factory = points[0].load()
+        except (Exception, SystemExit) as error:
+            raise ZooError(
+                f"{self.kind} '{name}' of package {packages[0]} failed to load: {summarise(error)}"
+            ) from error
+        version = points[0].dist.version if points[0].dist else None
+        return Entry(self.kind, name, factory, True, packages[0], version)
+
+    def _from_factory(self, factory: Factory) -> Entry:
+        for entry in self._registered.values():
+            if entry.factory is factory:
+                return entry
+        for name, (point, *others) in self._installed.items():
+            if not others and vars(sys.modules.get(point.module, sys)).get(point.attr) is factory:
+                return self.get(name)
+        return Entry(self.kind, _path(factory), factory, registered=False)
+
+
+def _path(factory: Factory) -> str:
+    if isinstance(factory, functools.partial):
+        return f"{_path(factory.func)}({', '.join(f'{k}={v}' for k, v in factory.keywords.items())})"
+    name = getattr(factory, "__qualname__", type(factory).__name__)
+    return f"{getattr(factory, '__module__', '')}:{name}"
+
+
+def _import(kind: Kind, source: str) -> Factory:
+    location, _, attribute = source.rpartition(":")
+    if not location or not attribute:
+        raise ZooError(f"name the {kind}'s factory too, as in {source.strip(':')}:My{kind.title()}.")
+    is_file = location.endswith(".py")
+    if is_file and not Path(location).is_file():
+        raise ZooError(f"{kind} file {location} does not exist.")
+    try:
+        module = _import_file(Path(location)) if is_file else importlib.import_module(location)
+    except (Exception, SystemExit) as error:
+        raise ZooError(f"{kind} '{source}' failed to load: {summarise(error)}") from error
+    try:
+        return functools.reduce(getattr, attribute.split("."), module)  # pyright: ignore[reportReturnType]
+    except AttributeError:
+        public = [k for k, v in vars(module).items() if callable(v) and not k.startswith("_")]
+        raise ZooError(f"{location} has no '{attribute}'. {suggest(attribute, public)}") from None
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Run a file as a module, once for each version of its text. It may import its neighbours."""
+    path, text = path.resolve(), path.read_bytes()
+    name = f"_zoo_file_{hashlib.sha256(bytes(path) + text).hexdigest()[:16]}"
+    if name not in sys.modules:
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
+        sys.path.append(str(path.parent))
+        try:
+            exec(compile(text, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+        finally:
+            sys.path.remove(str(path.parent))
+    return sys.modules[name]
+
+
+MODELS = Registry("model")
+TASKS = Registry("task")
+
+
+def find(source: str) -> Entry:
+    """The model or task of that name or path. A path's kind shows in its factory's signature."""
+    if ":" in source or source.endswith(".py"):
+        factory = _import("model", source)
+        parameters = signature(factory).parameters.values() if callable(factory) else ()
+        first = next((p.name for p in parameters), "key")
+        return (TASKS if first == "key" else MODELS).get(source)
+    for registry in (MODELS, TASKS):
+        if canonical(source) in registry.names():
+            return registry.get(source)
+    nearest = suggest(canonical(source), MODELS.names() + TASKS.names())
+    raise ZooError(f"unknown model or task '{source}'. {nearest}\nSee: zoo list")
+
+
+def list_models() -> list[str]:
+    """The names of all models, without importing any."""
+    return MODELS.names()
+
+
+def list_tasks() -> list[str]:
+    """The names of all tasks, without importing any."""
+    return TASKS.names()
+
+
+def create_model(
+    name: str | Factory, in_size: int, out_size: int, *, key: PRNGKeyArray, **options: Any
+) -> SequenceModel:
+    """Build a model by name. `zoo describe NAME` lists its options."""
+    entry = MODELS.get(name)
+    require_positive(in_size=in_size, out_size=out_size)
+    return entry.build(in_size, out_size, key=key, options=entry.resolve(options))
+
+
+def create_task(name: str | Factory, *, key: PRNGKeyArray, **options: Any) -> Task:
+    """Build a task by name. The key fixes its identity, such as a teacher's weights."""
+    entry = TASKS.get(name)
+    return entry.build(key=key, options=entry.resolve(options))
+
+
+@overload
+def register_model(name: str, factory: F, *, replace: bool = False) -> F: ...
+@overload
+def register_model(name: str, *, replace: bool = False) -> Callable[[F], F]: ...
+def register_model(name: str, factory: Any = None, *, replace: bool = False) -> Any:
+    """Name a model factory for this process. Without `factory`, return a decorator."""
+    return _register(MODELS, name, factory, replace)
+
+
+@overload
+def register_task(name: str, factory: F, *, replace: bool = False) -> F: ...
+@overload
+def register_task(name: str, *, replace: bool = False) -> Callable[[F], F]: ...
+def register_task(name: str, factory: Any = None, *, replace: bool = False) -> Any:
+    """Name a task factory for this process. Without `factory`, return a decorator."""
+    return _register(TASKS, name, factory, replace)
+
+
+def _register(registry: Registry, name: Any, factory: Any, replace: bool) -> Any:
+    if not isinstance(name, str):
+        raise ZooError(f'give a name first, as in @zoo.register_{registry.kind}("mine").')
+    decorator = functools.partial(registry.register, name, replace=replace)
+    return decorator if factory is None else decorator(factory)

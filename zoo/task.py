@@ -1,0 +1,101 @@
+"""The task contract: examples, objectives, and what a task may add to them."""
+
+import abc
+from collections.abc import Callable
+from typing import TypeAlias
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray, Real
+
+from zoo.model import SequenceModel
+
+Predictor: TypeAlias = Callable[[Float[Array, "time in"]], Float[Array, "time out"]]
+"""A function from one sequence of inputs to predictions: a model, or a baseline."""
+
+
+class Example(eqx.Module):
+    """One sequence. `weights` is 0 where a position is unscored.
+
+    `targets` is `(time, out_size)` for `SquaredError`. For `CrossEntropy` it is `(time,)` class
+    indices, or `(time, out_size)` probabilities.
+    """
+
+    inputs: Float[Array, "*batch time in"]
+    targets: Real[Array, "..."]
+    weights: Real[Array, "*batch time"]
+
+
+class Objective(eqx.Module):
+    """How predictions are scored."""
+
+    @abc.abstractmethod
+    def __call__(
+        self, predictions: Float[Array, "*position out"], targets: Real[Array, "..."]
+    ) -> dict[str, Float[Array, "*position"]]:
+        """Each metric at each position. Training minimises the one named `loss`."""
+
+
+class SquaredError(Objective):
+    """Half the squared error, averaged over outputs."""
+
+    def __call__(
+        self, predictions: Float[Array, "*position out"], targets: Real[Array, "*position out"]
+    ) -> dict[str, Float[Array, "*position"]]:
+        return {"loss": 0.5 * jnp.square(predictions - targets).mean(-1)}
+
+
+class CrossEntropy(Objective):
+    """Cross-entropy in nats, and accuracy, of predictions that are logits.
+
+    A tie for the largest logit earns its share, so a uniform prediction scores exactly chance.
+    """
+
+    def __call__(
+        self, predictions: Float[Array, "*position out"], targets: Real[Array, "..."]
+    ) -> dict[str, Float[Array, "*position"]]:
+        if targets.ndim < predictions.ndim:
+            targets = jax.nn.one_hot(targets, predictions.shape[-1], dtype=predictions.dtype)
+        log_probabilities = jnp.where(targets > 0, jax.nn.log_softmax(predictions), 0)
+        best = (predictions == predictions.max(-1, keepdims=True)).astype(predictions.dtype)
+        return {
+            "loss": -(targets * log_probabilities).sum(-1),
+            "accuracy": (targets * best).sum(-1) / best.sum(-1),
+        }
+
+
+class Task(eqx.Module):
+    """A distribution over examples.
+
+    A subclass gives `in_size`, `out_size` and `objective` (as fields, class attributes or
+    properties) and writes `sample`. It may add:
+
+    - `scored_suffix`: only this many trailing positions count, so the rest are never computed;
+    - `baselines()`: a dict from a name to a function from inputs to predictions;
+    - `reference()`: the attention layer that solves the task, which analysis compares with.
+    """
+
+    in_size: eqx.AbstractVar[int]
+    out_size: eqx.AbstractVar[int]
+    objective: eqx.AbstractVar[Objective]
+
+    @abc.abstractmethod
+    def sample(self, key: PRNGKeyArray) -> Example:
+        """Draw one example. This is traced: it runs on the device, under `jit` and `vmap`."""
+
+
+def scored_suffix(task: Task) -> int | None:
+    """How many trailing positions count, or `None` if any may."""
+    suffix = getattr(task, "scored_suffix", None)
+    return suffix() if callable(suffix) else suffix  # pyright: ignore[reportReturnType]
+
+
+def baselines(task: Task) -> dict[str, Predictor]:
+    """The task's baselines, if it has any."""
+    return dict(getattr(task, "baselines", dict)())
+
+
+def reference(task: Task) -> SequenceModel | None:
+    """The attention layer that solves the task, if it names one."""
+    return getattr(task, "reference", lambda: None)()
