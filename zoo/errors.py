@@ -12,6 +12,10 @@ class ShapeError(ZooError, TypeError):
     """An array of the wrong shape or dtype."""
 
 
+class RunError(RuntimeError):
+    """A run that cannot go on, as on a full disk. The command line exits with 1."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or all of them when none is near."""
     known = list(known)

@@ -80,6 +80,11 @@ def parameter_count(model: PyTree) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(model) if _is_inexact(leaf))
 
 
+def on_device(model: SequenceModel) -> SequenceModel:
+    """The model with any NumPy arrays in it as JAX arrays."""
+    return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, model)
+
+
 def spectral_radius(model: SequenceModel) -> float | None:
     """The largest eigenvalue modulus of the model's fixed recurrences, or `None` without any.
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, Real
 
+from zoo.errors import ShapeError
 from zoo.model import SequenceModel
 
 Predictor: TypeAlias = Callable[[Float[Array, "time in"]], Float[Array, "time out"]]
@@ -83,6 +84,26 @@ class Task(eqx.Module):
     @abc.abstractmethod
     def sample(self, key: PRNGKeyArray) -> Example:
         """Draw one example. This is traced: it runs on the device, under `jit` and `vmap`."""
+
+
+def validate_example(task: Task, example: Example) -> None:
+    """Refuse an example, or its `eval_shape`, that does not fit the task's sizes and objective."""
+    if not isinstance(example, Example):
+        raise ShapeError(f"sample must return a zoo.Example, not {type(example).__name__}.")
+    if not isinstance(task.objective, Objective):
+        raise ShapeError("objective must be an instance, such as zoo.SquaredError().")
+    time = example.inputs.shape[0] if example.inputs.shape else 0
+    classes = isinstance(task.objective, CrossEntropy) and example.targets.ndim == 1
+    expected = {"inputs": (time, task.in_size), "weights": (time,)}
+    if isinstance(task.objective, SquaredError | CrossEntropy):
+        expected["targets"] = (time,) if classes else (time, task.out_size)
+    for name, shape in expected.items():
+        if (found := getattr(example, name).shape) != shape:
+            raise ShapeError(f"an example's {name} must have shape {shape}, not {found}.")
+    if not time or not jnp.issubdtype(example.inputs.dtype, jnp.floating):
+        raise ShapeError("an example's inputs must be floating-point rows, such as one-hot tokens.")
+    if classes and not jnp.issubdtype(example.targets.dtype, jnp.integer):
+        raise ShapeError(f"class indices must be integers, not {example.targets.dtype}.")
 
 
 def scored_suffix(task: Task) -> int | None:

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 from zoo.errors import require_positive
 from zoo.model import SequenceModel
 from zoo.ops.cell import Arrays, cell_scan
+from zoo.ops.project import project
 
 
 class _CellLayer(SequenceModel):
@@ -41,7 +42,7 @@ class _CellLayer(SequenceModel):
         return jnp.zeros(self.bias.shape[1], jnp.float32)
 
     def _project(self, xs: Float[Array, "time in"]) -> tuple[Float[Array, "time hidden"], ...]:
-        return tuple(xs @ w.T + b[None] for w, b in zip(self.input_weight, self.bias, strict=True))
+        return tuple(project(xs, w) + b[None] for w, b in zip(self.input_weight, self.bias, strict=True))
 
 
 def _lstm(state: Arrays, x: Arrays, h: Arrays) -> Arrays:

@@ -9,6 +9,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from zoo._typing import typed
 from zoo.errors import require_choice, require_positive
+from zoo.ops import project
 
 GateKind: TypeAlias = Literal["none", "bilinear", "glu", "mlp"]
 
@@ -45,7 +46,7 @@ class Linear(eqx.Module):
     def __call__(
         self, x: Float[ArrayLike, "*batch {self.weight.shape[1]}"]
     ) -> Float[Array, "*batch out"]:
-        y = jnp.matmul(x, self.weight.T)
+        y = project(x, self.weight)
         return y if self.bias is None else add_bias(y, self.bias)
 
     def after(self, matrix: Float[Array, "in raw"]) -> "Linear":
@@ -73,7 +74,7 @@ class BilinearGate(_TwoBranches):
     def __call__(
         self, x: Float[ArrayLike, "*batch {self.gate.shape[1]}"]
     ) -> Float[Array, "*batch out"]:
-        return jnp.matmul(x, self.gate.T) * jnp.matmul(x, self.value.T)
+        return project(x, self.gate) * project(x, self.value)
 
 
 class GLU(_TwoBranches):
@@ -83,7 +84,7 @@ class GLU(_TwoBranches):
     def __call__(
         self, x: Float[ArrayLike, "*batch {self.gate.shape[1]}"]
     ) -> Float[Array, "*batch out"]:
-        return jax.nn.sigmoid(jnp.matmul(x, self.gate.T)) * jnp.matmul(x, self.value.T)
+        return jax.nn.sigmoid(project(x, self.gate)) * project(x, self.value)
 
 
 class MLPGate(eqx.Module):
@@ -120,7 +121,7 @@ class SideGate(eqx.Module):
     def __call__(
         self, h: Float[ArrayLike, "*batch hidden"], x: Float[ArrayLike, "*batch in"]
     ) -> Float[Array, "*batch hidden"]:
-        return jnp.matmul(x, self.weight.T) * h
+        return project(x, self.weight) * h
 
 
 Gate: TypeAlias = Linear | BilinearGate | GLU | MLPGate

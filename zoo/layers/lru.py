@@ -9,7 +9,7 @@ from zoo.errors import ZooError, require_positive
 from zoo.layers.gates import random_weight
 from zoo.layers.recurrences import decay_from
 from zoo.model import SequenceModel, recurrent_field
-from zoo.ops import linear_recurrence
+from zoo.ops import complex_recurrence, project
 
 
 def log_normaliser(nu: Float[Array, " hidden"]) -> Float[Array, " hidden"]:
@@ -72,9 +72,9 @@ class LRULayer(SequenceModel):
         self, state: Float[Array, "2 hidden"], xs: Float[Array, "time width"]
     ) -> tuple[Float[Array, "2 hidden"], Float[Array, "time width"]]:
         radius, phase = decay_from(self.nu), jnp.exp(self.theta.astype(xs.dtype))
-        decay = jax.lax.complex(radius * jnp.cos(phase), radius * jnp.sin(phase))
+        decay = (radius * jnp.cos(phase), radius * jnp.sin(phase))
         gamma = jnp.exp(self.log_gamma)[:, None]
-        inputs = jax.lax.complex(xs @ (gamma * self.b_real).T, xs @ (gamma * self.b_imag).T)
-        h, hs = linear_recurrence(decay, inputs, jax.lax.complex(state[0], state[1]))
-        ys = hs.real @ self.c_real.T - hs.imag @ self.c_imag.T + self.d[None] * xs
-        return jnp.stack([h.real, h.imag]), ys
+        inputs = (project(xs, gamma * self.b_real), project(xs, gamma * self.b_imag))
+        h, (real, imag) = complex_recurrence(decay, inputs, (state[0], state[1]))
+        ys = project(real, self.c_real) - project(imag, self.c_imag) + self.d[None] * xs
+        return jnp.stack(h), ys

@@ -50,16 +50,24 @@ def _add(_state: tuple[Array, ...], x: tuple[Array, ...], h: tuple[Array, ...]) 
 
 
 class DenseRecurrence(SequenceModel):
-    """`h_t = A h_{t-1} + x_t`. `A` starts as the diagonal recurrence does."""
+    """`h_t = A h_{t-1} + x_t`. `A` starts as the diagonal recurrence does.
 
-    matrix: Float[Array, "hidden hidden"] = recurrent_field()
+    The parameter is `A` times the number of units. Adam moves all entries by about its rate, which
+    on `A` itself would push an eigenvalue far past 1 in a single step.
+    """
+
+    scaled_matrix: Float[Array, "hidden hidden"] = recurrent_field()
 
     def __init__(self, hidden_size: int, *, key: PRNGKeyArray) -> None:
-        self.matrix = jnp.diag(_random_decay(key, hidden_size))
+        self.scaled_matrix = hidden_size * jnp.diag(_random_decay(key, hidden_size))
 
     @property
     def in_size(self) -> int:
-        return len(self.matrix)
+        return len(self.scaled_matrix)
+
+    @property
+    def matrix(self) -> Float[Array, "hidden hidden"]:
+        return self.scaled_matrix / self.in_size
 
     def eigenvalues(self) -> Inexact[np.ndarray, " hidden"]:
         """The eigenvalues of `A`."""

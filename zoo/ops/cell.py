@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from zoo._typing import typed
+from zoo.ops.project import project
 
 Arrays: TypeAlias = tuple[Array, ...]
 Cell: TypeAlias = Callable[[Arrays, Arrays, Arrays], Arrays]
@@ -62,7 +63,7 @@ def _scan_jvp(cell: Cell, primals: Any, tangents: Any) -> Any:
         return cell(state, x, products), (state, products)
 
     final, (before, products) = jax.lax.scan(record, state, inputs)
-    d_direct = tuple(before[0] @ d_w.T for d_w in d_weight)
+    d_direct = tuple(project(before[0], d_w) for d_w in d_weight)
 
     @partial(jax.checkpoint, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
     def step(d_state: Arrays, position: Any) -> tuple[Arrays, Array]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Inexact
+from jaxtyping import Array, ArrayLike, Float, Inexact
 
 from zoo._typing import typed
 from zoo.errors import ShapeError
@@ -40,19 +40,35 @@ def linear_recurrence(
     """
     decay, inputs = jnp.asarray(decay), jnp.asarray(inputs)
     state = jnp.zeros(inputs.shape[1:], inputs.dtype) if state is None else jnp.asarray(state)
-    if decay.shape not in (inputs.shape, state.shape):
-        raise ShapeError(
-            f"argument 'decay' must have shape {state.shape} or {inputs.shape}, "
-            f"but has {decay.shape}."
-        )
     with jax.numpy_dtype_promotion("standard"):
         dtype = jnp.result_type(decay, inputs, state, jnp.float32)
-    a, u, h = (_split(x.astype(dtype)) for x in (decay, inputs, state))
-    scan = _SCANS[choose_method(method, len(inputs))]
-    states = _join(scan(a, u, h))
-    if decay.shape == inputs.shape or len(inputs) == 1:
-        return states[-1], states
-    return _join(_weighted_sum(a, u, h)), states
+    final, states = _run(*(_split(x.astype(dtype)) for x in (decay, inputs, state)), method)
+    return _join(final), _join(states)
+
+
+@typed
+def complex_recurrence(
+    decay: tuple[Float[Array, "*decay"], Float[Array, "*decay"]],
+    inputs: tuple[Float[Array, "time *hidden"], Float[Array, "time *hidden"]],
+    state: tuple[Float[Array, "*hidden"], Float[Array, "*hidden"]],
+    *,
+    method: ScanMethod = "auto",
+) -> tuple[Parts, Parts]:
+    """`linear_recurrence` on `(real, imaginary)` pairs, which is faster than on complex arrays."""
+    return _run(decay, inputs, state, method)
+
+
+def _run(a: Parts, u: Parts, h: Parts, method: ScanMethod) -> tuple[Parts, Parts]:
+    if a[0].shape not in (u[0].shape, h[0].shape):
+        raise ShapeError(
+            f"argument 'decay' must have shape {h[0].shape} or {u[0].shape}, but has {a[0].shape}."
+        )
+    method, constant = choose_method(method, len(u[0])), a[0].shape == h[0].shape
+    if len(u[0]) == 1:
+        h = _advance(a if constant else _take(a, 0), _take(u, 0), h)
+        return h, _take(h, None)
+    states = _SCANS[method](a, u, h)
+    return _weighted_sum(a, u, h) if constant else _take(states, -1), states
 
 
 def _split(x: Array) -> Parts:

@@ -1,0 +1,7 @@
+"""Train, resume, evaluate, load and analyse: the library's parts wired together."""
+
+from zoo.api.results import Result, SeedResult, Status
+from zoo.api.stored import evaluate, load
+from zoo.api.training import plan, resume, train
+
+__all__ = ["Result", "SeedResult", "Status", "evaluate", "load", "plan", "resume", "train"]

@@ -1,0 +1,67 @@
+"""What training and evaluation return."""
+
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from zoo.model import SequenceModel
+
+
+@dataclass(frozen=True)
+class SeedResult:
+    """One seed. Scores map each metric to its mean, and `NAME_stderr` to its standard error.
+
+    Attributes:
+        status: `done`, `diverged`, or `unfinished` for a run evaluated before its end.
+        step: The steps taken; for a seed that diverged, the step at which it did.
+        eval: Scores on held-out sequences; the loss is `None` after divergence.
+        baselines: Each baseline's scores on those same sequences.
+        validation: Scores on other held-out sequences, for choosing among runs.
+        parameters: The size of the final model.
+        model: The final model; `None` after divergence.
+    """
+
+    seed: int
+    status: str
+    step: int
+    eval: dict[str, Any]
+    baselines: dict[str, dict[str, float]]
+    validation: dict[str, float]
+    parameters: int
+    model: SequenceModel | None = field(default=None, repr=False, compare=False)
+
+    def to_json(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "model"}
+
+
+@dataclass(frozen=True)
+class Result:
+    """A run: what `--json` prints, plus the models."""
+
+    model: str
+    task: str
+    recipe: str
+    method: str
+    run_dir: Path
+    steps: int
+    seconds: float
+    seeds: list[SeedResult]
+
+    def to_json(self) -> dict[str, Any]:
+        seeds = [seed.to_json() for seed in self.seeds]
+        return vars(self) | {"run_dir": str(self.run_dir), "seeds": seeds}
+
+
+@dataclass(frozen=True)
+class Status:
+    """What a `progress` callback hears, about once a second and once before the first step.
+
+    `done` and `total` count the steps of all seeds; `step` and `loss` are those of `seed`.
+    """
+
+    run_dir: Path
+    done: int
+    total: int
+    seed: int | None = None
+    step: int = 0
+    loss: float | None = None

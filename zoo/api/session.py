@@ -1,0 +1,155 @@
+"""One sitting of a run: hands the loop's progress on to checkpoints, logs and figures."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import Any
+
+from zoo.api.results import Result, SeedResult, Status
+from zoo.errors import ZooError
+from zoo.model import on_device, parameter_count
+from zoo.runs.directory import RunDirectory
+from zoo.training.devices import memory_limit
+from zoo.training.job import Job
+from zoo.training.loop import Progress
+from zoo.training.storage import restore_progress, to_checkpoint
+from zoo.training.workers import Finished, run_job
+
+CHECKPOINT_SECONDS = 5.0
+
+
+def require_tensorboard() -> Any:
+    """The writer class of the `tensorboard` extra."""
+    try:
+        from tensorboardX import SummaryWriter
+    except ImportError:
+        raise ZooError('TensorBoard logging needs the extra: pip install ".[tensorboard]"') from None
+    return SummaryWriter
+
+
+class Session:
+    """Takes a run from wherever its checkpoints stand to its end. The caller holds its lock."""
+
+    def __init__(
+        self,
+        run: RunDirectory,
+        job: Job,
+        devices: Sequence[Any],
+        listener: Callable[[Status], None] | None,
+    ) -> None:
+        self.directory, self.job, self.devices = run, job, devices
+        self.listener = listener or (lambda _: None)
+        self.record = run.read()
+        self.began = time.monotonic() - self.record["result"]["seconds"]
+        self.latest: dict[int, Progress] = {}
+        with job.settings(devices[0]):
+            for seed in job.seeds:
+                if checkpoint := run.load_checkpoint(seed):
+                    self.latest[seed] = restore_progress(job, checkpoint)
+        self.saved = {seed: progress.step for seed, progress in self.latest.items()}
+        # A result whose final checkpoint is lost is earned again.
+        self.results = {
+            entry["seed"]: entry
+            for entry in self.record["result"]["seeds"]
+            if entry["status"] == "diverged" or self.saved.get(entry["seed"]) == job.recipe.steps
+        }
+        self.writer_class = require_tensorboard() if self.record.get("tensorboard") else None
+        self.writers: dict[int, Any] = {}
+        self.logged = {seed: len(progress.history) for seed, progress in self.latest.items()}
+
+    def run(self) -> Result:
+        pending = {s: self.latest.get(s) for s in self.job.seeds if s not in self.results}
+        curve = self.directory.path / "learning-curve.png"
+        if pending:
+            self._train(pending)
+        if pending or not curve.exists():
+            from zoo.report.curves import save_learning_curve  # Matplotlib is slow to import.
+
+            save_learning_curve(self.directory, curve)
+        seeds = [
+            SeedResult(**entry, model=on_device(self.latest[seed].state.model))
+            if entry["status"] == "done"
+            else SeedResult(**entry)
+            for seed, entry in sorted(self.results.items())
+        ]
+        return describe_run(self.directory, self.job, self.record["result"]["seconds"], seeds)
+
+    def _train(self, pending: dict[int, Progress | None]) -> None:
+        device = self.devices[0]
+        self.record["device"] = {
+            "platform": device.platform,
+            "kind": device.device_kind,
+            "count": len(self.devices),
+        }
+        room = max(1, memory_limit(device) // (2 * self.record["footprint"]["bytes"]))
+        self._report(None)
+        last_save = time.monotonic()
+        try:
+            with closing(run_job(self.job, pending, self.devices, room)) as events:
+                for event in events:
+                    if isinstance(event, Finished):
+                        self._finish(event)
+                        continue
+                    self.latest[event.seed] = event
+                    self._report(event)
+                    # The first save comes early, so that even a short run has one to fall back on.
+                    first = event.seed not in self.saved
+                    if first or time.monotonic() - last_save > CHECKPOINT_SECONDS:
+                        self._save()
+                        last_save = time.monotonic()
+        except KeyboardInterrupt:
+            self._save()
+            raise
+        finally:
+            for writer in self.writers.values():
+                writer.close()
+
+    def _report(self, progress: Progress | None) -> None:
+        steps = self.job.recipe.steps
+        done = sum(steps if s in self.results else p.step for s, p in self.latest.items())
+        common = (self.directory.path, done, steps * len(self.job.seeds))
+        if progress is None:
+            return self.listener(Status(*common))
+        seed, history = progress.seed, progress.history
+        if self.writer_class:
+            if seed not in self.writers:
+                folder = self.directory.path / "tensorboard" / f"seed-{seed}"
+                self.writers[seed] = self.writer_class(str(folder))
+            for row in history[self.logged.get(seed, 0) :]:
+                for name in row.keys() - {"seed", "step"}:
+                    self.writers[seed].add_scalar(name, row[name], row["step"])
+            self.logged[seed] = len(history)
+        self.listener(Status(*common, seed, progress.step, history[-1]["loss"] if history else None))
+
+    def _finish(self, event: Finished) -> None:
+        progress = self.latest[event.progress.seed] = event.progress
+        self.results[progress.seed] = SeedResult(
+            seed=progress.seed,
+            status="diverged" if event.diverged_at else "done",
+            step=event.diverged_at or progress.step,
+            eval=event.evaluation or {"loss": None},
+            baselines=event.baselines,
+            validation=event.validation,
+            parameters=parameter_count(progress.state.model),
+        ).to_json()
+        self._save()
+
+    def _save(self) -> None:
+        """Checkpoints go first: the other files only ever repeat what those hold."""
+        for seed, progress in self.latest.items():
+            if progress.step != self.saved.get(seed) and not progress.diverged_at:
+                self.directory.save_checkpoint(seed, progress.step, to_checkpoint(progress))
+                self.saved[seed] = progress.step
+        rows = (row for seed in sorted(self.latest) for row in self.latest[seed].history)
+        self.directory.write_metrics(rows)
+        self.record["result"] = {
+            "seconds": round(time.monotonic() - self.began, 2),
+            "seeds": [entry for _, entry in sorted(self.results.items())],
+        }
+        self.directory.write(self.record)
+
+
+def describe_run(run: RunDirectory, job: Job, seconds: float, seeds: list[SeedResult]) -> Result:
+    recipe = job.recipe
+    names = (job.model.name, job.task.name, recipe.name, recipe.label)
+    return Result(*names, run.path, recipe.steps, seconds, seeds)

@@ -1,0 +1,110 @@
+"""Opening a stored run, without changing it."""
+
+import time
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from zoo.api.results import Result, SeedResult
+from zoo.api.session import describe_run
+from zoo.errors import ZooError
+from zoo.model import SequenceModel, parameter_count
+from zoo.registry import Factory
+from zoo.runs.checkpoint import Checkpoint
+from zoo.runs.directory import RunDirectory
+from zoo.training.devices import memory_limit, select_devices
+from zoo.training.job import key_for
+from zoo.training.scoring import score
+from zoo.training.storage import job_from_json, restore_model, stored_model
+
+
+def load(
+    run_dir: str | Path, *, seed: int | None = None, model: str | Factory | None = None
+) -> SequenceModel:
+    """A run's trained model.
+
+    Args:
+        run_dir: The run directory.
+        seed: The seed's value; optional where the run has one seed.
+        model: The model's code, for a run that was not made from a registered name.
+    """
+    run = RunDirectory(run_dir)
+    record = run.read()
+    if seed is None and len(record["seeds"]) == 1:
+        seed = int(record["seeds"][0])
+    if seed is None or seed not in record["seeds"]:
+        raise ZooError(f"{run.path} has seeds {record['seeds']}. Pass one as seed=, not {seed}.")
+    if entry := diverged(record, seed):
+        raise ZooError(f"seed {seed} of {run.path} diverged at step {entry['step']}.")
+    return stored_model(record, model, newest_checkpoint(run, record, seed))
+
+
+def evaluate(
+    run_dir: str | Path,
+    *,
+    task_options: Mapping[str, Any] | None = None,
+    model: str | Factory | None = None,
+    task: str | Factory | None = None,
+    device: str = "auto",
+) -> Result:
+    """Score a run's models beside the baselines, on its task with some options changed.
+
+    `model` and `task` name the code of a run that was not made from registered names.
+    """
+    began, run = time.monotonic(), RunDirectory(run_dir)
+    record = run.read()
+    trained = job_from_json(record, model, task)
+    options = trained.task.resolve({**trained.task_options, **(task_options or {})})
+    small = tuple(replace(stage, batch_size=2) for stage in trained.recipe.stages)
+    job = replace(trained, task_options=options, recipe=replace(trained.recipe, stages=small))
+    devices = select_devices(device)
+    footprint = job.check(memory_limit(devices[0]))
+    before = (record["footprint"]["in_size"], record["footprint"]["out_size"])
+    if (after := (footprint.in_size, footprint.out_size)) != before:
+        raise ZooError(
+            f"these task options give input and output sizes {after}, but the model has {before}."
+        )
+
+    def one(seed: int) -> SeedResult:
+        if entry := diverged(record, seed):
+            return SeedResult(**entry)
+        checkpoint = newest_checkpoint(run, record, seed)
+        network, step = restore_model(job, checkpoint), checkpoint.record["step"]
+        instance = job.build_task(seed)
+        scores, others = score(network, instance, key_for(seed, "evaluation"))
+        validation, _ = score(network, instance, key_for(seed, "validation"), with_baselines=False)
+        status, size = "done" if step == job.recipe.steps else "unfinished", parameter_count(network)
+        return SeedResult(seed, status, step, scores, others, validation, size, network)
+
+    with job.settings(devices[0]):
+        seeds = [one(seed) for seed in started_seeds(run, record)]
+    return describe_run(run, job, round(time.monotonic() - began, 2), seeds)
+
+
+def diverged(record: Mapping[str, Any], seed: int) -> dict[str, Any] | None:
+    """The seed's stored result, if it diverged."""
+    entries = record["result"]["seeds"]
+    return next((e for e in entries if e["seed"] == seed and e["status"] == "diverged"), None)
+
+
+def started_seeds(run: RunDirectory, record: Mapping[str, Any]) -> list[int]:
+    """The seeds that there is something to say about, with a warning for the others."""
+    started = [s for s in record["seeds"] if run.has_checkpoint(s) or diverged(record, s)]
+    if not started:
+        raise ZooError(f"{run.path} has no checkpoint. Train it with: zoo resume {run.path}")
+    if waiting := [seed for seed in record["seeds"] if seed not in started]:
+        warnings.warn(f"seeds {waiting} have not started. See: zoo resume {run.path}", stacklevel=2)
+    return started
+
+
+def newest_checkpoint(run: RunDirectory, record: Mapping[str, Any], seed: int) -> Checkpoint:
+    """The seed's newest whole checkpoint, with a warning if that is not the last step's."""
+    again = f"Finish it with: zoo resume {run.path}"
+    if not (checkpoint := run.load_checkpoint(seed)):
+        raise ZooError(f"seed {seed} of {run.path} has no whole checkpoint. {again}")
+    steps = sum(stage["steps"] for stage in record["recipe"]["stages"])
+    if (step := checkpoint.record["step"]) < steps:
+        warnings.warn(f"seed {seed} stands at step {step} of {steps}. {again}", stacklevel=2)
+    return checkpoint

@@ -1,0 +1,55 @@
+"""`x @ weight.T`, kept a product of two plain matrices under `vmap`.
+
+Under `vmap` a weight's gradient sums over batch and time. Given two axes to sum over, XLA's CPU
+backend first transposes the activations, which costs as much as the product; given one, it does
+not. The primitive here differs from `jnp.matmul` only in merging those axes when it is batched.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array, ArrayLike, Float
+
+from zoo.ops.method import current_platform
+
+
+def project(x: Float[ArrayLike, "*batch in"], weight: Float[Array, "out in"]) -> Float[Array, "..."]:
+    """`x @ weight.T`, with a faster gradient on CPU."""
+    x = jnp.asarray(x)
+    sharded = not jax.sharding.get_abstract_mesh().empty
+    if x.ndim != 2 or x.dtype != weight.dtype or sharded or current_platform() != "cpu":
+        return x @ weight.T
+    if x.shape[1] != weight.shape[1]:
+        return x @ weight.T  # raises JAX's own shape error
+    return _project.bind(x, weight)
+
+
+def _plain(x: Array, weight: Array) -> Array:
+    return jax.lax.dot_general(x, weight, (((1,), (1,)), ((), ())))
+
+
+def _batched(arguments: Any, axes: Any) -> tuple[Array, int]:
+    (x, weight), (x_axis, weight_axis) = arguments, axes
+    if weight_axis is not None:
+        return jax.vmap(_plain, axes)(x, weight), 0
+    if x_axis == 2:
+        x, x_axis = jnp.moveaxis(x, 2, 0), 0
+    rows = _project.bind(x.reshape(-1, x.shape[2]), weight)
+    return rows.reshape(*x.shape[:2], len(weight)), x_axis
+
+
+_project = Primitive("zoo_project")
+_project.def_impl(_plain)
+_project.def_abstract_eval(
+    lambda x, weight: jax.core.ShapedArray((x.shape[0], weight.shape[0]), x.dtype)
+)
+mlir.register_lowering(_project, mlir.lower_fun(_plain, multiple_results=False))
+batching.primitive_batchers[_project] = _batched
+ad.defbilinear(
+    _project,
+    lambda cotangent, _x, weight: cotangent @ weight,
+    lambda cotangent, x, _weight: jax.lax.dot_general(cotangent, x, (((0,), (0,)), ((), ()))),
+)

@@ -1,0 +1,1 @@
+"""The run directory: write, verify, load. docs/runs.md describes the format."""

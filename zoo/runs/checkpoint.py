@@ -1,0 +1,104 @@
+"""Checkpoints: safetensors keyed by tree path, with a SHA-256 over everything in them."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+
+from zoo.errors import ZooError, summarise
+from zoo.runs.files import to_json, write_atomically
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Arrays by path, and a JSON record."""
+
+    arrays: dict[str, np.ndarray]
+    record: dict[str, Any]
+
+    @classmethod
+    def of(cls, trees: Mapping[str, Any], record: dict[str, Any]) -> "Checkpoint":
+        """Keep the array leaves of each named tree."""
+        arrays = {
+            # safetensors scrambles an array that is not contiguous.
+            _name(prefix, path): np.asarray(_raw(leaf), order="C")
+            for prefix, tree in trees.items()
+            for path, leaf in jax.tree.leaves_with_path(tree)
+            if eqx.is_array(leaf)
+        }
+        return cls(arrays, record)
+
+    def save(self, path: Path) -> None:
+        record = to_json(self.record)
+        metadata = {"record": record, "sha256": _digest(self.arrays, record)}
+        write_atomically(path, safetensors.numpy.save(self.arrays, metadata))
+
+    @classmethod
+    def read(cls, path: Path) -> "Checkpoint":
+        """Load and verify a file."""
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                metadata, names = file.metadata(), file.keys()
+                arrays = {name: np.array(file.get_tensor(name)) for name in names}
+            record, digest = metadata["record"], metadata["sha256"]
+        except Exception as error:
+            raise ZooError(f"checkpoint {path} is damaged ({summarise(error)}).") from None
+        if digest != _digest(arrays, record):
+            raise ZooError(f"checkpoint {path} is damaged (its SHA-256 does not match).")
+        return cls(arrays, json.loads(record))
+
+    def restore(self, prefix: str, template: T, *, resized: bool = False) -> T:
+        """`template`, which may hold shapes only, with the stored arrays as its leaves.
+
+        With `resized` a leaf may be smaller than the template's, as in a network that shrank.
+        """
+        unused = {name for name in self.arrays if name.split(".")[0] == prefix}
+
+        def fill(path: Any, leaf: Any) -> Any:
+            if not hasattr(leaf, "dtype"):
+                return leaf
+            if (name := _name(prefix, path)) not in self.arrays:
+                raise ZooError(f"the checkpoint has no '{name}'. Has the model's code changed?")
+            unused.discard(name)
+            stored = jnp.asarray(self.arrays[name])
+            stored = jax.random.wrap_key_data(stored) if _is_key(leaf) else stored
+            if stored.shape != leaf.shape and not (resized and stored.ndim == leaf.ndim):
+                raise ZooError(
+                    f"'{name}' has shape {stored.shape} in the checkpoint and {leaf.shape} in the "
+                    "model. Has the model's code changed?"
+                )
+            return stored
+
+        restored = jax.tree.map_with_path(fill, template)
+        if unused:
+            raise ZooError(f"the model has no '{min(unused)}'. Has the model's code changed?")
+        return restored
+
+
+def _is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _raw(leaf: Any) -> Any:
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+
+
+def _name(prefix: str, path: Any) -> str:
+    return f"{prefix}.{jax.tree_util.keystr(path, simple=True, separator='.')}".rstrip(".")
+
+
+def _digest(arrays: Mapping[str, np.ndarray], record: str) -> str:
+    digest = hashlib.sha256(record.encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype} {array.shape}".encode() + array.tobytes())
+    return digest.hexdigest()

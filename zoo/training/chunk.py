@@ -1,0 +1,98 @@
+"""The compiled part of training: any number of steps, with data drawn on the device."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
+
+from zoo.model import SequenceModel
+from zoo.task import Example, Task
+from zoo.training.optimizers import Schedule, apply_update
+from zoo.training.scoring import batch_loss, draw
+
+EXPLOSION = 1e9
+"""A loss this many times the first step's (or this many times 1) counts as divergence."""
+
+
+class Tally(NamedTuple):
+    """The losses since the last log, the loss of step 1, and the step of divergence or 0."""
+
+    loss_sum: Float[ArrayLike, ""]
+    first_loss: Float[ArrayLike, ""]
+    diverged_at: Int[ArrayLike, ""]
+
+    def add(self, loss: Float[Array, ""], step: Int[Array, ""]) -> "Tally":
+        """Count the loss met by the update after `step`."""
+        first = jnp.where(step == 0, loss, self.first_loss)
+        sound = jnp.isfinite(loss) & (loss <= EXPLOSION * jnp.maximum(first, 1))
+        diverged_at = jnp.where(~sound & (self.diverged_at == 0), step + 1, self.diverged_at)
+        return Tally(self.loss_sum + loss, first, diverged_at)
+
+
+class TrainState(NamedTuple):
+    """All that changes as one seed trains."""
+
+    model: SequenceModel
+    optimizer: PyTree
+    tally: Tally
+
+
+class Span(NamedTuple):
+    """The steps `[start, stop)` of a stage that began at `origin`."""
+
+    origin: Int[ArrayLike, ""]
+    start: Int[ArrayLike, ""]
+    stop: Int[ArrayLike, ""]
+
+
+def run_steps(
+    state: TrainState,
+    task: Task,
+    key: PRNGKeyArray,
+    span: Span,
+    schedule: Schedule,
+    optimizer: str,
+    batch_size: int,
+) -> TrainState:
+    """Train one seed over a span whose length need not be known when this is traced.
+
+    A loop of dynamic count runs a scan over a block of steps, whose data is drawn in one call.
+    Blocks are aligned to step 0 and a step outside the span is skipped, so every step computes
+    the same bits however training is cut into spans.
+    """
+    params, fixed = eqx.partition(state.model, eqx.is_inexact_array)
+    example = eqx.filter_eval_shape(task.sample, key)
+    values = batch_size * sum(leaf.size for leaf in jax.tree.leaves(example))
+    block = max(1, min(20, 2**18 // values))
+
+    def update(carry: Any, step: Array, batch: Example) -> Any:
+        params, moments, tally = carry
+        loss, grads = jax.value_and_grad(
+            lambda params: batch_loss(eqx.combine(params, fixed), task, batch)
+        )(params)
+        count = step - span.origin
+        params, moments = apply_update(optimizer, schedule, count, params, grads, moments)
+        return params, moments, tally.add(loss, step)
+
+    def maybe_update(carry: Any, item: tuple[Array, Example]) -> tuple[Any, None]:
+        inside = (span.start <= item[0]) & (item[0] < span.stop)
+        return jax.lax.cond(inside, update, lambda carry, *_: carry, carry, *item), None
+
+    def run_block(index: Array, carry: Any) -> Any:
+        steps = index * block + jnp.arange(block, dtype=index.dtype)
+        batches = jax.vmap(lambda n: draw(task, jax.random.fold_in(key, n), batch_size))(steps)
+        return jax.lax.scan(maybe_update, carry, (steps, batches))[0]
+
+    first, last = span.start // block, (span.stop + block - 1) // block
+    carry = jax.lax.fori_loop(first, last, run_block, (params, state.optimizer, state.tally))
+    return TrainState(eqx.combine(carry[0], fixed), *carry[1:])
+
+
+run_one = eqx.filter_jit(run_steps)
+
+# The state, task and key have a leading axis over seeds; all else is shared.
+run_many = eqx.filter_jit(
+    eqx.filter_vmap(run_steps, in_axes=(eqx.if_array(0),) * 3 + (None,) * 4)
+)

@@ -1,0 +1,63 @@
+"""Which devices a run uses, and how much memory they have."""
+
+import os
+import shutil
+import subprocess
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from zoo.errors import ZooError, require_choice, summarise
+
+_FIX = (
+    'Install the cuda extra (pip install ".[cuda]" in a clone), check that the driver supports '
+    "CUDA 13, and unset JAX_PLATFORMS if it is set."
+)
+
+
+def select_devices(device: str) -> list[Any]:
+    """The devices meant by `auto`, `cpu` or `gpu`."""
+    require_choice("device", device := str(device).lower(), ("auto", "cpu", "gpu"))
+    try:
+        found = jax.local_devices(backend=None if device == "auto" else device)
+    except RuntimeError as error:
+        if device != "gpu":
+            raise ZooError(f"JAX could not start: {summarise(error)}") from None
+        if card := _nvidia_card():
+            raise ZooError(f"JAX cannot use this machine's GPU ({card}). {_FIX}") from None
+        raise ZooError("a GPU was asked for, but none was found. Use --device cpu.") from None
+    if device == "auto" and found[0].platform == "cpu" and (card := _nvidia_card()):
+        warnings.warn(f"JAX cannot use this machine's GPU ({card}). {_FIX}", stacklevel=2)
+    return found
+
+
+def _nvidia_card() -> str | None:
+    if not (program := shutil.which("nvidia-smi")):
+        return None
+    with suppress(OSError, subprocess.SubprocessError):
+        listing = subprocess.run([program, "-L"], capture_output=True, text=True, timeout=10)
+        if listing.returncode == 0 and listing.stdout.startswith("GPU"):
+            return listing.stdout.splitlines()[0].split(": ", 1)[-1].split(" (UUID")[0]
+    return None
+
+
+def memory_limit(device: Any) -> int:
+    """The bytes that arrays on the device may take."""
+    if limit := (device.memory_stats() or {}).get("bytes_limit"):
+        return limit
+    limit = 2**40
+    with suppress(AttributeError, ValueError, OSError):
+        limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with suppress(ValueError, OSError):
+        limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return limit
+
+
+def cores() -> list[int]:
+    """The CPU cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))

@@ -1,0 +1,182 @@
+"""A job: a model, a task, a recipe and seeds, resolved and checked before anything compiles."""
+
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar, get_args
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from zoo.errors import ZooError, require_choice, summarise
+from zoo.model import SequenceModel, parameter_count
+from zoo.ops import ScanMethod, scan_method
+from zoo.registry import Entry
+from zoo.task import Task, baselines, validate_example
+from zoo.training.recipes import Recipe
+from zoo.training.scoring import batch_loss, draw
+
+T = TypeVar("T")
+
+# The position of a purpose is part of what a seed means: only ever append.
+Purpose = Literal["task", "model", "training", "validation", "evaluation", "analysis"]
+Precision = Literal["highest", "high", "default"]
+
+
+def key_for(seed: int, purpose: Purpose) -> PRNGKeyArray:
+    """The seed's key for one purpose, independent of its keys for the others."""
+    root = jax.random.key(seed, impl="threefry2x32")
+    return jax.random.fold_in(root, get_args(Purpose).index(purpose))
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The size of a job's model, and an estimate of the memory that training one seed takes."""
+
+    in_size: int
+    out_size: int
+    parameters: int
+    state_size: int
+    bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """All that decides a run's results."""
+
+    model: Entry
+    model_options: dict[str, Any]
+    task: Entry
+    task_options: dict[str, Any]
+    recipe: Recipe
+    seeds: tuple[int, ...]
+    precision: str = "highest"
+    scan: ScanMethod = "auto"
+
+    def __post_init__(self) -> None:
+        require_choice("precision", self.precision, get_args(Precision))
+        require_choice("scan method", self.scan, get_args(ScanMethod))
+
+    @contextmanager
+    def settings(self, device: Any = None) -> Iterator[None]:
+        """JAX as this job needs it, in this thread only and whatever the caller has set."""
+        with (
+            jax.default_matmul_precision(self.precision),
+            jax.enable_x64(False),
+            jax.threefry_partitionable(True),
+            jax.default_device(device),
+            scan_method(self.scan),
+        ):
+            yield
+
+    def build_task(self, seed: int) -> Task:
+        return _at_once(self._task, key_for(seed, "task"))
+
+    def build_model(self, seed: int, task: Task) -> SequenceModel:
+        return _at_once(self._model, task.in_size, task.out_size, key_for(seed, "model"))
+
+    def _task(self, key: PRNGKeyArray) -> Task:
+        return self.task.build(key=key, options=self.task_options)
+
+    def _model(self, in_size: int, out_size: int, key: PRNGKeyArray) -> SequenceModel:
+        return self.model.build(in_size, out_size, key=key, options=self.model_options)
+
+    def outline(self) -> tuple[SequenceModel, Task]:
+        """The model and the task with shapes in place of their arrays."""
+        with self.settings():
+            with blame(str(self.task)):
+                task = shapes_of(self._task)
+            with blame(str(self.model)):
+                return shapes_of(lambda key: self._model(task.in_size, task.out_size, key)), task
+
+    def check(self, memory: int) -> Footprint:
+        """Trace a training step on shapes alone, so that any fault shows before the run exists."""
+        model, task = self.outline()
+        key = jax.eval_shape(lambda: jax.random.key(0))
+        batch_size = max(stage.batch_size for stage in self.recipe.stages)
+        # Weights, gradients, two moments, and SOAP's covariances and bases.
+        needed = 8 * _bytes(model) + _bytes(task)
+        _require_room(needed, memory)
+        with self.settings():
+            with blame(str(self.task)):
+                example = eqx.filter_eval_shape(lambda task, key: task.sample(key), task, key)
+                validate_example(task, example)
+                _require_room(needed + batch_size * _bytes(example), memory)
+                eqx.filter_eval_shape(_try_baselines, task, example.inputs)
+            with blame(f"{self.model} on {self.task}"):
+                kept, state = eqx.filter_eval_shape(_try_gradient, model, task, key, batch_size)
+        needed += _bytes(kept)
+        _require_room(needed, memory)
+        leaves = [leaf for leaf in jax.tree.leaves(model) if hasattr(leaf, "dtype")]
+        if any(np.issubdtype(leaf.dtype, np.complexfloating) for leaf in leaves):
+            raise ZooError(f"{self.model} has complex weights. Keep real and imaginary parts apart.")
+        if not (parameters := parameter_count(model)):
+            raise ZooError(f"{self.model} has no floating-point array to train.")
+        return Footprint(task.in_size, task.out_size, parameters, parameter_count(state), needed)
+
+
+@contextmanager
+def blame(who: str) -> Iterator[None]:
+    """Turn whatever a plugin's code raises into one line that says where."""
+    try:
+        yield
+    except ZooError as error:
+        if str(error).startswith(("model '", "task '", "these sizes")):
+            raise
+        raise ZooError(f"{who}: {error}") from error
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [f for f in frames if f.name in ("__init__", "scan", "init_state", "sample")]
+        own = [f for f in own if "/equinox/" not in f.filename and "/jax/" not in f.filename]
+        place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+        raise ZooError(f"{who} failed{place}: {summarise(error)}") from error
+
+
+_UNTRACEABLE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+
+
+def _at_once(build: Callable[..., T], *arguments: Any) -> T:
+    """Build in one compiled call, not one per operation, unless the factory needs real values."""
+    try:
+        return eqx.filter_jit(build)(*arguments)
+    except _UNTRACEABLE:
+        return build(*arguments)
+
+
+def shapes_of(build: Callable[[PRNGKeyArray], T]) -> T:
+    """What `build(key)` returns, with shapes in place of its arrays."""
+    try:
+        return eqx.filter_eval_shape(lambda: build(jax.random.key(0)))
+    except _UNTRACEABLE:
+        built = build(jax.random.key(0))
+        return eqx.filter_eval_shape(lambda: built)
+
+
+def _try_baselines(task: Task, inputs: Any) -> None:
+    for name, baseline in baselines(task).items():
+        if (shape := baseline(inputs).shape)[1:] != (task.out_size,) or shape[0] > len(inputs):
+            expected = (len(inputs), task.out_size)
+            raise ZooError(f"baseline '{name}' must return shape {expected}, not {shape}.")
+
+
+def _try_gradient(model: SequenceModel, task: Task, key: PRNGKeyArray, batch_size: int) -> Any:
+    """What the backward pass keeps, and the recurrent state."""
+    batch = draw(task, key, batch_size)
+    _, backward = eqx.filter_vjp(lambda model: batch_loss(model, task, batch), model)
+    return (jax.tree.leaves(backward), batch), model.init_state()
+
+
+def _bytes(tree: Any) -> int:
+    shaped = [leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype")]
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in shaped)
+
+
+def _require_room(needed: int, limit: int) -> None:
+    if needed > limit:
+        raise ZooError(
+            f"these sizes need about {needed / 2**30:,.1f} GiB of memory, past this device's limit "
+            f"of {limit / 2**30:,.1f} GiB. Lower the model's size, the length or the batch size."
+        )

@@ -1,0 +1,83 @@
+"""One first-order update: schedule, penalty, clipping, direction and decay."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
+
+from zoo.model import recurrent_mask
+from zoo.training.recipes import Stage
+from zoo.training.soap import scale_by_soap
+
+
+class Schedule(NamedTuple):
+    """A stage's numbers as arrays, so that changing one compiles nothing."""
+
+    steps: ArrayLike
+    lr: ArrayLike
+    warmup: ArrayLike
+    floor: ArrayLike
+    recurrent_lr: ArrayLike
+    weight_decay: ArrayLike
+    penalty: ArrayLike
+    final_penalty: ArrayLike
+    clip: ArrayLike
+
+    @classmethod
+    def of(cls, stage: Stage) -> "Schedule":
+        values = vars(stage) | {
+            "final_penalty": stage.final_penalty or stage.penalty,
+            "clip": stage.clip or np.inf,
+        }
+        return cls(*(np.asarray(values[name], np.float32) for name in cls._fields))
+
+    def at(self, count: Int[ArrayLike, ""]) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        """The rate and the penalty after `count` updates of the stage."""
+        done = jnp.asarray(count, jnp.float32)
+        progress = done / self.steps
+        rise = jnp.minimum((done + 1) / jnp.maximum(self.warmup * self.steps, 1), 1)
+        fall = jnp.maximum(progress - self.warmup, 0) / (1 - self.warmup)
+        cosine = self.floor + (1 - self.floor) * jnp.cos(0.5 * jnp.pi * fall) ** 2
+        ratio = self.final_penalty / jnp.maximum(self.penalty, 1e-30)
+        return self.lr * rise * cosine, self.penalty * ratio**progress
+
+
+def _direction(optimizer: str) -> optax.GradientTransformationExtraArgs:
+    if optimizer == "soap":
+        return scale_by_soap()
+    plain = optax.trace(decay=0.9) if optimizer == "sgd" else optax.scale_by_adam()
+    return optax.with_extra_args_support(plain)
+
+
+def init_optimizer(optimizer: str, params: PyTree) -> PyTree:
+    """The optimiser's state before any update."""
+    return _direction(optimizer).init(params)
+
+
+def apply_update(
+    optimizer: str,
+    schedule: Schedule,
+    count: Int[Array, ""],
+    params: PyTree,
+    grads: PyTree,
+    state: PyTree,
+) -> tuple[PyTree, PyTree]:
+    """The parameters and state after one update. Recurrence parameters are never decayed."""
+    rate, penalty = schedule.at(count)
+    coupled = optimizer in ("adam", "sgd")
+    pull = penalty + schedule.weight_decay if coupled else penalty
+    decay = 0.0 if coupled else schedule.weight_decay
+    mask = recurrent_mask(params)
+    grads = jax.tree.map(lambda g, w, marked: g if marked else g + pull * w, grads, params, mask)
+    scale = jnp.minimum(1, schedule.clip / (optax.tree.norm(grads) + 1e-30))
+    grads = jax.tree.map(lambda g: scale * g, grads)
+    directions, state = _direction(optimizer).update(grads, state, params, count=count)
+
+    def move(w: Array, direction: Array, marked: bool) -> Array:
+        change = schedule.recurrent_lr * direction if marked else direction + decay * w
+        return (w - rate * change).astype(w.dtype)
+
+    return jax.tree.map(move, params, directions, mask), state

@@ -1,0 +1,104 @@
+"""Levenberg-Marquardt steps in float64, which finish a small least-squares fit."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from zoo.model import SequenceModel, parameter_count, recurrent_mask
+from zoo.task import Example, SquaredError, Task
+from zoo.training.scoring import draw, predict
+
+MAX_PARAMETERS = 2500
+"""The cost of a step is cubic in the parameters; a larger model is left as it is."""
+
+INITIAL_DAMPING = 1e-4
+
+
+def applies(model: SequenceModel, task: Task) -> bool:
+    """Whether this is a least-squares problem that is small enough."""
+    return isinstance(task.objective, SquaredError) and parameter_count(model) <= MAX_PARAMETERS
+
+
+class Outcome(NamedTuple):
+    """The model after a step, the next damping, and the batch's loss before the step."""
+
+    model: SequenceModel
+    damping: float
+    loss: float
+
+
+@eqx.filter_jit
+def _residuals(
+    vector: Float[ArrayLike, " parameters"], model: SequenceModel, task: Task, batch: Example
+) -> Float[Array, " residuals"]:
+    """Scaled so that half their sum of squares is the loss."""
+    params, fixed = eqx.partition(model, eqx.is_inexact_array)
+    model = eqx.combine(ravel_pytree(params)[1](jnp.asarray(vector)), fixed)
+    outputs = jax.vmap(lambda xs: predict(model, task, xs))(batch.inputs)
+    scored = outputs.shape[1]
+    weights = batch.weights[:, -scored:, None]
+    errors = jnp.where(weights != 0, outputs - batch.targets[:, -scored:], 0)
+    return (errors * jnp.sqrt(weights / (weights.sum() * task.out_size))).ravel()
+
+
+@eqx.filter_jit
+def _jacobian(
+    vector: Float[ArrayLike, " parameters"], model: SequenceModel, task: Task, batch: Example
+) -> Float[Array, "parameters residuals"]:
+    _, linear = jax.linearize(lambda v: _residuals(v, model, task, batch), jnp.asarray(vector))
+    return jax.lax.map(linear, jnp.eye(np.size(vector)), batch_size=4)
+
+
+def levenberg_marquardt_step(
+    model: SequenceModel, task: Task, key: PRNGKeyArray, size: int, damping: float, penalty: float
+) -> Outcome:
+    """One damped Gauss-Newton step on `size` fresh sequences, kept only if it lowers their loss."""
+    batch = eqx.filter_jit(draw)(task, key, size)
+    with jax.enable_x64(True):
+        wide, batch = _cast((model, batch), np.float64)
+        params, fixed = eqx.partition(wide, eqx.is_inexact_array)
+        vector, unravel = ravel_pytree(params)
+        vector = np.asarray(vector)
+        marks = jax.tree.map(lambda w, mark: np.full(w.shape, mark), params, recurrent_mask(params))
+        recurrent = np.concatenate([mark.ravel() for mark in jax.tree.leaves(marks)])
+        pull = penalty * ~recurrent
+
+        def cost(vector: np.ndarray) -> float:
+            residuals = np.asarray(_residuals(vector, wide, task, batch))
+            return 0.5 * (residuals @ residuals + pull @ vector**2)
+
+        residuals = np.asarray(_residuals(vector, wide, task, batch))
+        jacobian = np.asarray(_jacobian(vector, wide, task, batch))
+        curvature = jacobian @ jacobian.T + np.diag(pull)
+        gradient = jacobian @ residuals + pull * vector
+        # A recurrence parameter's effect vanishes as λ nears 0 or 1, so it is damped in its own
+        # units and may move at most 1.5 at a time.
+        diagonal = np.diag(curvature)
+        units = np.where(recurrent, diagonal + 1e-30, np.median(diagonal))
+        before = cost(vector)
+        for _ in range(12 * np.isfinite(curvature).all()):
+            try:
+                factor = scipy.linalg.cho_factor(curvature + damping * np.diag(units))
+                change = scipy.linalg.cho_solve(factor, gradient)
+            except np.linalg.LinAlgError:
+                change = np.zeros_like(vector)
+            change = np.where(recurrent, change.clip(-1.5, 1.5), change)
+            if cost(vector - change) < before:
+                vector, damping = vector - change, max(damping / 5, 1e-14)
+                break
+            damping = min(damping * 4, 1e4)
+        moved = _cast(eqx.combine(unravel(jnp.asarray(vector)), fixed), np.float32)
+    return Outcome(moved, damping, float(0.5 * residuals @ residuals))
+
+
+def _cast(tree: Any, dtype: type) -> Any:
+    def cast(leaf: Any) -> Any:
+        return jnp.asarray(np.asarray(leaf, dtype)) if eqx.is_inexact_array(leaf) else leaf
+
+    return jax.tree.map(cast, tree)
