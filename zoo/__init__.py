@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from zoo import analysis, experiments, layers, models, ops, testing
-    from zoo.api import Result, SeedResult, evaluate, load, resume, train
+    from zoo.api import Result, SeedResult, analyze, evaluate, load, resume, train
     from zoo.errors import ZooError
     from zoo.model import SequenceModel, recurrent_field, scan_masked
     from zoo.registry import (
@@ -28,6 +28,7 @@ __all__ = [
     "Task",
     "ZooError",
     "analysis",
+    "analyze",
     "create_model",
     "create_task",
     "evaluate",

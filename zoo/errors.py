@@ -16,6 +16,10 @@ class RunError(RuntimeError):
     """A run that cannot go on, as on a full disk. The command line exits with 1."""
 
 
+class Interrupted(BaseException):
+    """A signal to stop. Unlike `KeyboardInterrupt` it passes through Typer, notes and all."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or all of them when none is near."""
     known = list(known)

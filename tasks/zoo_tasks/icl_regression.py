@@ -60,6 +60,12 @@ class InContextRegression(zoo.Task):
         """η*, the rate at which one gradient step from zero has the least expected loss."""
         return 1 / (self.pairs + self.x_size + _KURTOSIS - 2)
 
+    @property
+    def input_names(self) -> list[str]:
+        """What analysis calls each input."""
+        sizes = {"x": self.x_size, "y": self.out_size}
+        return [f"{letter}{i + 1}" for letter, size in sizes.items() for i in range(size)]
+
     def sample(self, key: PRNGKeyArray) -> zoo.Example:
         weight_key, x_key = jax.random.split(key)
         weight = jax.random.normal(weight_key, (self.x_size, self.out_size))

@@ -1,7 +1,8 @@
 """Train, resume, evaluate, load and analyse: the library's parts wired together."""
 
+from zoo.api.analyzing import analyze
 from zoo.api.results import Result, SeedResult, Status
 from zoo.api.stored import evaluate, load
 from zoo.api.training import plan, resume, train
 
-__all__ = ["Result", "SeedResult", "Status", "evaluate", "load", "plan", "resume", "train"]
+__all__ = ["Result", "SeedResult", "Status", "analyze", "evaluate", "load", "plan", "resume", "train"]

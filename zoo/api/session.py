@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import Any
 
 from zoo.api.results import Result, SeedResult, Status
-from zoo.errors import ZooError
+from zoo.errors import Interrupted, ZooError
 from zoo.model import on_device, parameter_count
 from zoo.runs.directory import RunDirectory
 from zoo.training.devices import memory_limit
@@ -97,7 +97,7 @@ class Session:
                     if first or time.monotonic() - last_save > CHECKPOINT_SECONDS:
                         self._save()
                         last_save = time.monotonic()
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, Interrupted):
             self._save()
             raise
         finally:

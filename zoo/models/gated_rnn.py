@@ -5,13 +5,17 @@ from typing import Literal, get_args
 
 import equinox as eqx
 import jax
-from jaxtyping import Array, Float, PRNGKeyArray
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from zoo.errors import ZooError, require_choice, require_positive
-from zoo.layers.gates import GateKind, Linear, SideGate, make_gate, with_constant
+from zoo.layers.gates import BilinearGate, GateKind, Linear, SideGate, make_gate, with_constant
 from zoo.layers.recurrences import DenseRecurrence, DiagonalRecurrence
 from zoo.layers.stack import GatedLayer, Stack
 from zoo.model import SequenceModel, State
+from zoo.models.reduction import GatedWeights, collapse, merge_outputs, prune
 
 OutputGate = Literal["none", "bilinear", "glu", "mlp", "side"]
 Recurrence = Literal["diagonal", "dense"]
@@ -112,6 +116,53 @@ class GatedRNN(SequenceModel):
             return self.body.scan(state, xs)
         state, gated = self.body.scan(state, with_constant(xs))
         return state, self.readout(gated)
+
+    def weights(self) -> GatedWeights | None:
+        """The weights in float64, if this is one diagonal layer with bilinear or side gates."""
+        body = self.body
+        if not (
+            isinstance(body, GatedLayer)
+            and self.readout
+            and isinstance(before := body.input_gate, BilinearGate)
+            and isinstance(recurrence := body.recurrence, DiagonalRecurrence)
+            and isinstance(after := body.output_gate, BilinearGate | SideGate)
+        ):
+            return None
+        if isinstance(after, SideGate):
+            outputs = (after.weight, np.eye(len(after.weight)))
+        else:
+            outputs = (after.gate, after.value)
+        arrays = (before.gate, before.value, recurrence.nu, *outputs, self.readout.weight)
+        return GatedWeights(
+            *(np.asarray(array, np.float64) for array in arrays), side=isinstance(after, SideGate)
+        )
+
+    @classmethod
+    def from_weights(cls, weights: GatedWeights, dtype: DTypeLike = np.float32) -> "GatedRNN":
+        """The network with these weights."""
+        if weights.side:
+            # A side gate belongs to one hidden unit, so each product gets a copy of its unit.
+            gates, units = np.nonzero(weights.out_value)
+            gains = weights.out_value[gates, units]
+            weights = weights.with_hidden(units).with_outputs(gates)
+            outputs = (weights.out_gate * gains[:, None],)
+        else:
+            outputs = (weights.out_gate, weights.out_value)
+        in_size, kind = weights.in_gate.shape[1] - 1, "side" if weights.side else "bilinear"
+        blank = jax.eval_shape(lambda: cls(in_size, 1, key=jax.random.key(0), output_gate=kind))
+        arrays = (weights.in_gate, weights.in_value, weights.nu, *outputs, weights.readout)
+        return jax.tree.structure(blank).unflatten(jnp.asarray(np.asarray(a, dtype)) for a in arrays)
+
+    def shrink(self, inputs: Float[ArrayLike, "batch time in"], tolerance: float) -> "GatedRNN":
+        """This network without the units that are dead or redundant on these inputs.
+
+        Each cut may move the output by `tolerance` of its size.
+        """
+        if (weights := self.weights()) is None or weights.side:
+            return self
+        inputs = np.asarray(inputs, np.float64)
+        weights = collapse(prune(weights, inputs, tolerance), inputs, tolerance)
+        return GatedRNN.from_weights(merge_outputs(weights, inputs, tolerance))
 
 
 gated_rnn_dense = partial(GatedRNN, recurrence="dense")

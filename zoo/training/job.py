@@ -135,13 +135,14 @@ def blame(who: str) -> Iterator[None]:
         raise ZooError(f"{who} failed{place}: {summarise(error)}") from error
 
 
+_RUN_ONCE = {"xla_backend_optimization_level": 0}
 _UNTRACEABLE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
 
 def _at_once(build: Callable[..., T], *arguments: Any) -> T:
     """Build in one compiled call, not one per operation, unless the factory needs real values."""
     try:
-        return eqx.filter_jit(build)(*arguments)
+        return eqx.filter_jit(build, compiler_options=_RUN_ONCE)(*arguments)
     except _UNTRACEABLE:
         return build(*arguments)
 

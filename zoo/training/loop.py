@@ -3,6 +3,7 @@
 import math
 import threading
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -103,7 +104,7 @@ def _end_stage(job: Job, stage: Stage, seed: Progress, task: Task) -> Progress:
     if stage.shrink and hasattr(model, "shrink"):
         # The examples of the next step: shrinking sees nothing that training does not.
         key = jax.random.fold_in(key_for(seed.seed, "training"), seed.step)
-        model = model.shrink(eqx.filter_jit(draw)(task, key, 128).inputs)
+        model = model.shrink(eqx.filter_jit(draw)(task, key, 128).inputs, stage.shrink)
     elif seed.step == job.recipe.steps:
         return seed
     following = job.recipe.stage_at(seed.step)[1]
@@ -166,6 +167,8 @@ class _SecondOrder:
 
     def __call__(self, states: Sequence[TrainState], start: int, stop: int) -> list[TrainState]:
         ((model, damping, tally),) = states
+        if not second_order.applies(model, self.task):
+            warnings.warn("this network is too large for Levenberg-Marquardt steps.", stacklevel=1)
         for step in range(start, stop):
             penalty = float(Schedule.of(self.stage).at(step - self.origin)[1])
             key = jax.random.fold_in(self.key, step)

@@ -28,7 +28,7 @@ class Stage:
         weight_decay: Decoupled decay; under `adam` and `sgd` it is added to the gradient.
         penalty: An L2 term in the gradient, moving geometrically to `final_penalty` if set.
         clip: The largest gradient norm, if any.
-        shrink: Afterwards, let the model drop the units that it does not use.
+        shrink: Afterwards, let the model drop units that move its output by less than this share.
     """
 
     optimizer: str
@@ -42,7 +42,7 @@ class Stage:
     penalty: float = 0.0
     final_penalty: float | None = None
     clip: float | None = None
-    shrink: bool = False
+    shrink: float | None = None
 
     def __post_init__(self) -> None:
         require_choice("optimizer", self.optimizer, (*OPTIMIZERS, SECOND_ORDER))
@@ -101,8 +101,25 @@ _TASKS: dict[str, dict[str, Any]] = {
     "teacher-student": {"batch_size": 16},
 }
 
-# What `fast` does for one model on one task.
-_SPECIAL: dict[tuple[str, str], tuple[Stage, ...]] = {}
+
+def _sparse(optimizer: str, steps: int, batch_size: int, **settings: float) -> Stage:
+    return Stage(optimizer, steps, batch_size, warmup=0.02, recurrent_lr=10.0, **settings)
+
+
+# What `fast` does for one model on one task: a penalty kills spare units, the network shrinks to
+# the rest, and the penalty fades so that it leaves no bias.
+_SPECIAL: dict[tuple[str, str], tuple[Stage, ...]] = {
+    ("gated-rnn", "teacher-student"): (
+        _sparse("adam", 10_000, 8, lr=3e-3, floor=0.1, penalty=3e-3, clip=100, shrink=1e-4),
+        _sparse("soap", 8000, 8, lr=3e-3, floor=0.03, penalty=3e-3, final_penalty=3e-4, shrink=3e-4),
+        _sparse("soap", 6980, 8, lr=1e-3, penalty=3e-4, final_penalty=1e-7, shrink=1e-4),
+        Stage(SECOND_ORDER, 20, 40),
+    ),
+    ("gated-rnn", "icl-regression"): (
+        _sparse("adam", 25_000, 64, lr=3e-3, floor=0.1, penalty=3e-4, shrink=1e-3),
+        _sparse("adam", 15_000, 256, lr=1e-3, penalty=3e-4, final_penalty=1e-4, shrink=1e-3),
+    ),
+}
 
 _PAPER = Stage("adamw", 300_000, lr=1e-3, floor=1e-3, weight_decay=1e-4)
 

@@ -14,10 +14,10 @@ from zoo.model import SequenceModel, parameter_count, recurrent_mask
 from zoo.task import Example, SquaredError, Task
 from zoo.training.scoring import draw, predict
 
-MAX_PARAMETERS = 2500
+MAX_PARAMETERS = 4000
 """The cost of a step is cubic in the parameters; a larger model is left as it is."""
 
-INITIAL_DAMPING = 1e-4
+INITIAL_DAMPING = 1e-6
 
 
 def applies(model: SequenceModel, task: Task) -> bool:
@@ -74,21 +74,23 @@ def levenberg_marquardt_step(
             return 0.5 * (residuals @ residuals + pull @ vector**2)
 
         residuals = np.asarray(_residuals(vector, wide, task, batch))
+        if not applies(model, task):
+            return Outcome(model, damping, float(0.5 * residuals @ residuals))
         jacobian = np.asarray(_jacobian(vector, wide, task, batch))
         curvature = jacobian @ jacobian.T + np.diag(pull)
         gradient = jacobian @ residuals + pull * vector
-        # A recurrence parameter's effect vanishes as λ nears 0 or 1, so it is damped in its own
-        # units and may move at most 1.5 at a time.
-        diagonal = np.diag(curvature)
-        units = np.where(recurrent, diagonal + 1e-30, np.median(diagonal))
+        # A recurrence parameter's effect vanishes as λ nears 0 or 1, and its Newton step grows
+        # without bound. Charging a share of the loss for its moves keeps those near 1.
         before = cost(vector)
+        curvature += np.diag(0.01 * before * recurrent)
+        diagonal = np.diag(curvature)
+        units = np.where(recurrent, diagonal, np.median(diagonal))
         for _ in range(12 * np.isfinite(curvature).all()):
             try:
                 factor = scipy.linalg.cho_factor(curvature + damping * np.diag(units))
                 change = scipy.linalg.cho_solve(factor, gradient)
             except np.linalg.LinAlgError:
                 change = np.zeros_like(vector)
-            change = np.where(recurrent, change.clip(-1.5, 1.5), change)
             if cost(vector - change) < before:
                 vector, damping = vector - change, max(damping / 5, 1e-14)
                 break

@@ -1,0 +1,72 @@
+"""Analysing a stored run."""
+
+from pathlib import Path
+from typing import Any
+
+from zoo.api.stored import diverged, newest_checkpoint, started_seeds
+from zoo.errors import ZooError
+from zoo.registry import Factory
+from zoo.runs.directory import RunDirectory
+from zoo.runs.files import to_json, write_atomically
+from zoo.training.job import key_for
+from zoo.training.storage import job_from_json, restore_model
+
+
+def analyze(
+    run_dir: str | Path,
+    *,
+    model: str | Factory | None = None,
+    task: str | Factory | None = None,
+    out: str | Path | None = None,
+) -> dict[str, Any]:
+    """Run `zoo.analysis.analyze` on each seed of a run, and save the findings and figures.
+
+    Args:
+        run_dir: The run directory.
+        model: The model's code, for a run that was not made from a registered name.
+        task: The same for the task.
+        out: The folder for `analysis.json` and the figures; `analysis` in the run by default.
+
+    Returns:
+        What `analysis.json` holds.
+    """
+    # SciPy and Matplotlib are slow to import, and training needs neither.
+    from zoo import analysis
+    from zoo.report.analysis_figures import analysis_figures
+    from zoo.report.style import save
+
+    run = RunDirectory(run_dir)
+    record = run.read()
+    job, seeds = job_from_json(record, model, task), started_seeds(run, record)
+    folder = Path(out) if out else run.path / "analysis"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ZooError(f"cannot write to {folder}: {error.strerror}. Choose an --out.") from None
+
+    def one(seed: int) -> dict[str, Any]:
+        if entry := diverged(record, seed):
+            found = analysis.Analysis(f"No verdict: the seed diverged at step {entry['step']}.")
+        else:
+            network = restore_model(job, newest_checkpoint(run, record, seed))
+            found = analysis.analyze(network, job.build_task(seed), key=key_for(seed, "analysis"))
+        title = f"{job.model.name} on {job.task.name}, seed {seed}\nrecipe {job.recipe.label}"
+        names = []
+        for name, figure in analysis_figures(found, title).items():
+            names.append(f"seed-{seed}-{name}.png")
+            save(figure, folder / names[-1])
+        return {"seed": seed, **found.to_json(), "figures": names}
+
+    with job.settings():
+        document = {
+            "model": job.model.name,
+            "task": job.task.name,
+            "recipe": job.recipe.name,
+            "method": job.recipe.label,
+            "guided": job.recipe.guided,
+            "run_dir": str(run.path),
+            "analysis_dir": str(folder),
+            "seeds": [one(seed) for seed in seeds],
+        }
+    write_atomically(folder / "analysis.json", to_json(document, indent=2) + "\n")
+    return document

@@ -1,0 +1,37 @@
+"""Flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from zoo.errors import ZooError
+
+Run = Annotated[Path, Argument(help="A run directory.", show_default=False)]
+Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
+Device = Annotated[str, Option(metavar="auto|cpu|gpu", help="Where to compute.")]
+ModelCode = Annotated[
+    str | None, Option(help="The model's code, for a run made from a file or an import path.")
+]
+TaskCode = Annotated[
+    str | None, Option(help="The task's code, for a run made from a file or an import path.")
+]
+ModelOptions = Annotated[
+    list[str] | None,
+    Option("-m", "--model-option", metavar="KEY=VALUE", help="See `zoo describe MODEL`."),
+]
+TaskOptions = Annotated[
+    list[str] | None,
+    Option("-t", "--task-option", metavar="KEY=VALUE", help="See `zoo describe TASK`."),
+]
+
+
+def parse_pairs(flag: str, pairs: list[str] | None) -> dict[str, str]:
+    """`["a=1", "b=2"]` as a dict. As with any flag, the last value given wins."""
+    parsed = {}
+    for pair in pairs or ():
+        name, equals, value = pair.partition("=")
+        if not equals or not name.strip():
+            raise ZooError(f"{flag} takes KEY=VALUE, as in {flag} name=8, but got '{pair}'.")
+        parsed[name.strip()] = value
+    return parsed
