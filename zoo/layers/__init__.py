@@ -1,5 +1,9 @@
 """Gates, recurrences and the containers that assemble them. Each works alone."""
 
+from zoo.layers.attention import SoftmaxAttention
+from zoo.layers.matrix_state import MatrixStateLayer
+from zoo.layers.rg_lru import RGLRULayer
+from zoo.layers.s5 import S5Layer
 from zoo.layers.cells import ElmanLayer, GRULayer, LSTMLayer
 from zoo.layers.conv import CausalConv
 from zoo.layers.gates import GLU, BilinearGate, GateKind, Linear, MLPGate, SideGate, make_gate
@@ -27,5 +31,6 @@ __all__ = [
     "RMSNorm",
     "SideGate",
     "Stack",
+"SoftmaxAttention","MatrixStateLayer","RGLRULayer","S5Layer",
     "make_gate",
 ]

@@ -54,6 +54,26 @@ class RMSNorm(eqx.Module):
         return x * inverse_rms * jnp.broadcast_to(self.scale, x.shape)
 
 
+class FeedForward(SequenceModel):
+    """`W_2 gelu(W_1 x + b)` at each position, with no state."""
+
+    up: Linear
+    down: Linear
+
+    def __init__(self, width: int, inner: int, *, key: PRNGKeyArray) -> None:
+        up_key, down_key = jax.random.split(key)
+        self.up = Linear(width, inner, key=up_key, use_bias=True)
+        self.down = Linear(inner, width, key=down_key)
+
+    def init_state(self) -> None:
+        return None
+
+    def scan(
+        self, state: None, xs: Float[Array, "time width"]
+    ) -> tuple[None, Float[Array, "time width"]]:
+        return state, self.down(jax.nn.gelu(self.up(xs)))
+
+
 class Block(SequenceModel):
     """`layer(norm(x))`, plus `x` if `skip`."""
 
@@ -83,6 +103,7 @@ class Stack(SequenceModel):
         output_gate: The gate after each layer.
         norm: RMS-normalise the input of each layer and of the readout.
         skip: Add each layer's input to its output.
+        mlp_ratio: Follow each layer with an MLP block this many times as wide; 0 for none.
     """
 
     embedding: Linear
@@ -103,23 +124,34 @@ class Stack(SequenceModel):
         output_gate: GateKind = "none",
         norm: bool = False,
         skip: bool = False,
+        mlp_ratio: int = 0,
     ) -> None:
         require_positive(in_size=in_size, out_size=out_size, hidden_size=hidden_size)
         if not 1 <= layers <= MAX_LAYERS:
             raise ZooError(f"layers must be between 1 and {MAX_LAYERS}, got {layers}.")
 
-        def block(key: PRNGKeyArray) -> Block:
+        if mlp_ratio < 0:
+            raise ZooError(f"mlp_ratio must be 0 (for none) or positive, got {mlp_ratio}.")
+
+        def parts(key: PRNGKeyArray) -> list[GatedLayer]:
             input_key, layer_key, output_key = jax.random.split(key, 3)
             layer = GatedLayer(
                 make_gate(input_gate, hidden_size, hidden_size, key=input_key),
                 make_layer(layer_key),
                 make_gate(output_gate, hidden_size, hidden_size, key=output_key),
             )
-            return Block(layer, RMSNorm(hidden_size) if norm else None, skip)
+            if not mlp_ratio:
+                return [layer]
+            mlp = FeedForward(hidden_size, mlp_ratio * hidden_size, key=jax.random.fold_in(key, 3))
+            return [layer, GatedLayer(None, mlp, None)]
 
         embedding_key, blocks_key, readout_key = jax.random.split(key, 3)
         self.embedding = Linear(in_size + 1, hidden_size, key=embedding_key)
-        self.blocks = tuple(block(key) for key in jax.random.split(blocks_key, layers))
+        self.blocks = tuple(
+            Block(layer, RMSNorm(hidden_size) if norm else None, skip)
+            for key in jax.random.split(blocks_key, layers)
+            for layer in parts(key)
+        )
         self.norm = RMSNorm(hidden_size) if norm else None
         self.readout = Linear(hidden_size, out_size, key=readout_key, use_bias=True)
 

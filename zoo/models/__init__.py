@@ -5,5 +5,9 @@ from zoo.models.classic import GRU, LSTM, Elman
 from zoo.models.gated_rnn import GatedRNN
 from zoo.models.lru import LRU
 from zoo.models.mamba import Mamba
+from zoo.models.matrix_state import GLA, DeltaNet, GatedDeltaNet, Mamba2
+from zoo.models.rg_lru import RGLRU
+from zoo.models.s5 import S5
+from zoo.models.transformer import Transformer
 
-__all__ = ["GRU", "LRU", "LSTM", "Elman", "GatedRNN", "LinearAttention", "Mamba"]
+__all__ = ["GRU", "LRU", "LSTM", "Elman", "GatedRNN", "LinearAttention", "Mamba", "GLA", "DeltaNet", "GatedDeltaNet", "Mamba2", "RGLRU", "S5", "Transformer"]

@@ -1,0 +1,45 @@
+"""What the token tasks share."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+import zoo
+from zoo.task import Predictor
+
+
+class TokenTask(zoo.Task):
+    """One-hot tokens in, a token out at the scored positions. Answers lie in `answers`."""
+
+    in_size: int = eqx.field(static=True)
+    out_size: int = eqx.field(static=True)
+    answers: range = eqx.field(static=True)
+    objective = zoo.CrossEntropy()
+
+    def baselines(self) -> dict[str, Predictor]:
+        """The same probability for every token that can be an answer."""
+
+        def chance(inputs: Float[Array, "time vocab"]) -> Float[Array, "time vocab"]:
+            logits = jnp.full((len(inputs), self.out_size), -1e9)
+            return logits.at[:, self.answers.start : self.answers.stop].set(0)
+
+        return {"chance": chance}
+
+    def _example(
+        self, tokens: Int[Array, " time"], targets: Int[Array, " time"], scored: Bool[Array, " time"]
+    ) -> zoo.Example:
+        inputs = jax.nn.one_hot(tokens, self.in_size)
+        return zoo.Example(inputs, jnp.where(scored, targets, 0), scored.astype(inputs.dtype))
+
+
+def distinct(key: PRNGKeyArray, count: int, among: range) -> Int[Array, " count"]:
+    """A uniform draw without replacement."""
+    return among.start + jax.lax.top_k(jax.random.uniform(key, (len(among),)), count)[1]
+
+
+def require(rule: bool, statement: str, **values: float) -> None:
+    """Refuse settings with the rule that they break."""
+    if not rule:
+        got = ", ".join(f"{name}={value}" for name, value in values.items())
+        raise zoo.ZooError(f"{statement}, but got {got}.")

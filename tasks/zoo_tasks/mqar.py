@@ -1,0 +1,70 @@
+"""Multi-query associative recall."""
+
+from typing import Literal, get_args
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+import zoo
+from zoo.errors import require_choice, require_positive
+from zoo_tasks._tokens import TokenTask, distinct, require
+
+Filler = Literal["zero", "random"]
+
+
+class MultiQueryRecall(TokenTask):
+    """Read key-value pairs, then give each key's value when it returns (Arora et al. 2023).
+
+    The first `2 × pairs` tokens alternate key and value. Each key returns once, at position
+    `2 × pairs + 2g`, where its value is the target and is not fed back. The published setting is
+    `vocab_size=8192`, `length=64` and `pairs` of 4 and up; the default is smaller, to train in minutes.
+
+    Args:
+        vocab_size: Keys come from the lower half, without 0, and values from the upper half.
+        length: The number of positions.
+        pairs: The number of key-value pairs.
+        power: Gaps g are drawn without replacement with probability ∝ `(g + 1)^(power - 1)`.
+        filler: What stands between the queries: token 0, or uniformly random tokens.
+    """
+
+    length: int = eqx.field(static=True)
+    pairs: int = eqx.field(static=True)
+    power: float = eqx.field(static=True)
+    filler: Filler = eqx.field(static=True)
+
+    def __init__(
+        self,
+        *,
+        key: PRNGKeyArray,
+        vocab_size: int = 128,
+        length: int = 32,
+        pairs: int = 6,
+        power: float = 0.01,
+        filler: Filler = "zero",
+    ) -> None:
+        require_positive(vocab_size=vocab_size, length=length, pairs=pairs, power=power)
+        require_choice("filler", filler, get_args(Filler))
+        require(length % 2 == 0, "length must be even", length=length)
+        require(4 * pairs <= length, "4 × pairs must be at most length", pairs=pairs, length=length)
+        rule = "pairs must be less than half of vocab_size, since keys are distinct"
+        require(pairs < vocab_size // 2, rule, pairs=pairs, vocab_size=vocab_size)
+        self.in_size = self.out_size = vocab_size
+        self.answers = range(vocab_size // 2, vocab_size)
+        self.length, self.pairs, self.power, self.filler = length, pairs, power, filler
+
+    def sample(self, key: PRNGKeyArray) -> zoo.Example:
+        draws, context = jax.random.split(key, 4), 2 * self.pairs
+        keys = distinct(draws[0], self.pairs, range(1, self.answers.start))
+        values = distinct(draws[1], self.pairs, self.answers)
+        # The largest of Gumbel-perturbed log-weights are a weighted draw without replacement.
+        log_weights = (self.power - 1) * jnp.log(jnp.arange(1.0, (self.length - context) // 2 + 1))
+        gaps = jax.lax.top_k(log_weights + jax.random.gumbel(draws[2], log_weights.shape), self.pairs)
+        places, blank = context + 2 * gaps[1], jnp.zeros(self.length, keys.dtype)
+        tokens = blank
+        if self.filler == "random":
+            tokens = jax.random.randint(draws[3], (self.length,), 0, self.in_size, keys.dtype)
+        tokens = tokens.at[:context].set(jnp.stack([keys, values], 1).ravel()).at[places].set(keys)
+        targets = blank.at[places].set(values)
+        return self._example(tokens, targets, targets > 0)

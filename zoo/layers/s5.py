@@ -1,0 +1,82 @@
+"""The S5 layer (Smith, Warrington and Linderman 2023)."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Complex, Float, PRNGKeyArray
+
+from zoo.errors import ZooError, require_positive
+from zoo.layers.gates import random_weight
+from zoo.model import SequenceModel, recurrent_field
+from zoo.ops import complex_recurrence, project
+
+MAX_MODES = 2048
+
+
+def hippo_frequencies(modes: int) -> Float[np.ndarray, " modes"]:
+    """The positive imaginary parts of HiPPO-N's eigenvalues. Their real parts are all -1/2."""
+    if modes > MAX_MODES:
+        raise ZooError(f"state_size must be at most {MAX_MODES}, got {modes}.")
+    roots = np.sqrt(np.arange(2 * modes) + 0.5)
+    lower = np.tril(np.outer(roots, roots), -1)
+    return np.linalg.eigvalsh(1j * (lower - lower.T))[modes:]
+
+
+class S5Layer(SequenceModel):
+    """`gelu(2 Re(C h_t) + D ⊙ x_t)` with `h_t = exp(ΛΔ) ⊙ h_{t-1} + (exp(ΛΔ) - 1) / Λ ⊙ B x_t`.
+
+    `Λ = -exp(ν) + iω`; keeping its real part as a logarithm keeps the layer stable. `B` and `C`
+    are drawn in the eigenbasis, which is unitary and so leaves Gaussian weights Gaussian.
+    """
+
+    nu: Float[Array, " modes"] = recurrent_field()
+    omega: Float[Array, " modes"] = recurrent_field()
+    log_dt: Float[Array, " modes"] = recurrent_field()
+    b_real: Float[Array, "modes width"]
+    b_imag: Float[Array, "modes width"]
+    c_real: Float[Array, "width modes"]
+    c_imag: Float[Array, "width modes"]
+    d: Float[Array, " width"]
+
+    def __init__(
+        self, width: int, modes: int, *, key: PRNGKeyArray, dt_min: float, dt_max: float
+    ) -> None:
+        require_positive(width=width, state_size=modes, dt_min=dt_min)
+        if dt_max < dt_min:
+            raise ZooError(f"dt_min must be at most dt_max, got {dt_min} and {dt_max}.")
+        keys = jax.random.split(key, 4)
+        self.omega = jnp.asarray(hippo_frequencies(modes))
+        self.nu = jnp.full_like(self.omega, math.log(0.5))
+        low, high = math.log(dt_min), math.log(dt_max)
+        self.log_dt = jax.random.uniform(keys[0], (modes,), minval=low, maxval=high)
+        self.b_real, self.b_imag = random_weight(keys[1], 2, modes, width) * 0.5**0.5
+        self.c_real, self.c_imag = random_weight(keys[2], 2, width, modes) * 0.5**0.5
+        self.d = jax.random.normal(keys[3], (width,))
+
+    @property
+    def in_size(self) -> int:
+        return len(self.d)
+
+    def eigenvalues(self) -> Complex[np.ndarray, " modes"]:
+        """`exp(ΛΔ)`, computed in float64."""
+        nu, omega, log_dt = np.asarray([self.nu, self.omega, self.log_dt], np.float64)
+        return np.exp((1j * omega - np.exp(nu)) * np.exp(log_dt))
+
+    def init_state(self) -> Float[Array, "2 modes"]:
+        return jnp.zeros((2, len(self.nu)), jnp.float32)
+
+    def scan(
+        self, state: Float[Array, "2 modes"], xs: Float[Array, "time width"]
+    ) -> tuple[Float[Array, "2 modes"], Float[Array, "time width"]]:
+        nu, omega, log_dt = (x.astype(xs.dtype) for x in (self.nu, self.omega, self.log_dt))
+        rate, dt = jax.lax.complex(-jnp.exp(nu), omega), jnp.exp(log_dt)
+        exponent = jax.lax.complex(rate.real * dt, rate.imag * dt)
+        decay, gain = jnp.exp(exponent), (jnp.expm1(exponent) / rate)[:, None]
+        b_real = gain.real * self.b_real - gain.imag * self.b_imag
+        b_imag = gain.real * self.b_imag + gain.imag * self.b_real
+        inputs = (project(xs, b_real), project(xs, b_imag))
+        h, (real, imag) = complex_recurrence((decay.real, decay.imag), inputs, (state[0], state[1]))
+        ys = 2 * (project(real, self.c_real) - project(imag, self.c_imag)) + self.d[None] * xs
+        return jnp.stack(h), jax.nn.gelu(ys)

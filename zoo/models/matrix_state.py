@@ -1,0 +1,78 @@
+"""Models whose state is a matrix per head. They differ only in how it decays and is written."""
+
+from typing import ClassVar
+
+import equinox as eqx
+from jaxtyping import PRNGKeyArray
+
+from zoo.layers import GateKind, MatrixStateLayer, Stack
+from zoo.layers.matrix_state import Rule
+
+
+class _MatrixStack(Stack):
+    """A stack of `MatrixStateLayer`s under one rule.
+
+    Args:
+        heads: The number of heads.
+        state_size: The size of each head's keys; `hidden_size / heads` by default.
+        expand: The number of value channels per unit of width.
+        conv_size: How many positions the short convolution sees; 0 for none.
+    """
+
+    _rule: eqx.AbstractClassVar[Rule]
+
+    def __init__(
+        self,
+        in_size: int,
+        out_size: int,
+        *,
+        key: PRNGKeyArray,
+        hidden_size: int = 64,
+        layers: int = 2,
+        input_gate: GateKind = "none",
+        output_gate: GateKind = "none",
+        norm: bool = True,
+        skip: bool = True,
+        mlp_ratio: int = 0,
+        heads: int = 2,
+        state_size: int | None = None,
+        expand: int = 1,
+        conv_size: int = 4,
+    ) -> None:
+        super().__init__(
+            in_size,
+            out_size,
+            lambda key: MatrixStateLayer(hidden_size, self._rule, key=key, heads=heads, state_size=state_size, expand=expand, conv_size=conv_size),
+            key=key,
+            hidden_size=hidden_size,
+            layers=layers,
+            input_gate=input_gate,
+            output_gate=output_gate,
+            norm=norm,
+            skip=skip,
+            mlp_ratio=mlp_ratio,
+        )
+
+
+class GLA(_MatrixStack):
+    """Gated linear attention: a learned decay for each key channel (Yang et al. 2024)."""
+
+    _rule: ClassVar = "gla"
+
+
+class DeltaNet(_MatrixStack):
+    """Linear attention that overwrites what a key held, by the delta rule (Yang et al. 2024)."""
+
+    _rule: ClassVar = "deltanet"
+
+
+class GatedDeltaNet(_MatrixStack):
+    """The delta rule with a decay for each head (Yang, Kautz and Hatamizadeh 2025)."""
+
+    _rule: ClassVar = "gated-deltanet"
+
+
+class Mamba2(_MatrixStack):
+    """Mamba-2: a selective state space with one decay for each head (Dao and Gu 2024)."""
+
+    _rule: ClassVar = "mamba2"
