@@ -1,5 +1,7 @@
 """The compiled part of training: any number of steps, with data drawn on the device."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -90,9 +92,14 @@ def run_steps(
     return TrainState(eqx.combine(carry[0], fixed), *carry[1:])
 
 
-run_one = eqx.filter_jit(run_steps)
+# LLVM's higher levels double the time to compile these small kernels and do not speed them up.
+_CPU_OPTIONS = {"xla_backend_optimization_level": 1, "xla_cpu_prefer_vector_width": 512}
 
-# The state, task and key have a leading axis over seeds; all else is shared.
-run_many = eqx.filter_jit(
-    eqx.filter_vmap(run_steps, in_axes=(eqx.if_array(0),) * 3 + (None,) * 4)
-)
+
+@functools.cache
+def compiled_steps(platform: str, many: bool) -> Callable[..., TrainState]:
+    """`run_steps`, jitted. With `many`, the state, task and key have a leading axis over seeds."""
+    in_axes = (eqx.if_array(0),) * 3 + (None,) * 4
+    function = eqx.filter_vmap(run_steps, in_axes=in_axes) if many else run_steps
+    options: Any = {"compiler_options": _CPU_OPTIONS} if platform == "cpu" else {}
+    return eqx.filter_jit(function, **options)

@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from zoo.model import SequenceModel, spectral_radius
 from zoo.task import Task
 from zoo.training import second_order
-from zoo.training.chunk import Span, Tally, TrainState, run_many, run_one
+from zoo.training.chunk import Span, Tally, TrainState, compiled_steps
 from zoo.training.job import Job, key_for
 from zoo.training.optimizers import Schedule, init_optimizer
 from zoo.training.recipes import SECOND_ORDER, Stage
@@ -131,7 +131,7 @@ class _FirstOrder:
 
     def __call__(self, states: Sequence[TrainState], start: int, stop: int) -> list[TrainState]:
         span = Span(*(np.asarray(step, np.int32) for step in (self.origin, start, stop)))
-        run: Any = run_one if self.count == 1 else run_many
+        run = compiled_steps(self.devices[0].platform, self.count > 1)
         state = run(self._gather(states), self.task, self.key, span, *self.shared)
         arrays, rest = eqx.partition(state, eqx.is_array)
         arrays = jax.device_get(arrays)

@@ -99,6 +99,12 @@ _GENERAL_RATES = {"adamw": 3e-3, "adam": 3e-3, "sgd": 1e-1}
 # What a task changes of the general stage. It holds for every model, so comparisons stay fair.
 _TASKS: dict[str, dict[str, Any]] = {
     "teacher-student": {"batch_size": 16},
+    "associative-recall": {"steps": 2000},
+    "icl-functions": {"batch_size": 32},
+    **dict.fromkeys(
+        ("mqar", "selective-copy", "noisy-recall", "fuzzy-recall"),
+        {"steps": 3000, "batch_size": 32, "lr": 5e-3},
+    ),
 }
 
 

@@ -1,5 +1,6 @@
 """SOAP (Vyas et al. 2024): Adam in the eigenbases of each weight matrix's gradient covariances."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ MAX_SIDE = 512
 
 
 class _Moments(NamedTuple):
-    """One parameter's state. `second` is in the rotated basis. The tuples are left and right."""
+    """One matrix's state. `second` is in the rotated basis. The tuples are left and right."""
 
     first: Array
     second: Array
@@ -29,51 +30,79 @@ def scale_by_soap(
     over seeds would batch it and so compute the eigenbases at every step.
     """
 
-    def init(params: PyTree) -> list[_Moments]:
-        def moments(param: Array) -> _Moments:
-            zeros = jnp.zeros_like(_as_matrix(param))
-            sides = [n if 1 not in zeros.shape and n <= MAX_SIDE else 0 for n in zeros.shape]
-            left, right = (jnp.eye(n, dtype=zeros.dtype) if n else None for n in sides)
-            return _Moments(zeros, zeros, jax.tree.map(jnp.zeros_like, (left, right)), (left, right))
+    def start(param: Array) -> _Moments:
+        zeros = jnp.zeros_like(param)
+        sides = [n if 1 not in param.shape and n <= MAX_SIDE else 0 for n in param.shape]
+        left, right = (jnp.eye(n, dtype=param.dtype) if n else None for n in sides)
+        return _Moments(zeros, zeros, jax.tree.map(jnp.zeros_like, (left, right)), (left, right))
 
-        return [moments(param) for param in jax.tree.leaves(params)]
+    def init(params: PyTree) -> dict[str, _Moments]:
+        return {name: jax.vmap(start)(stack) for name, stack in _gather(params).items()}
 
     def accumulate(m: _Moments, g: Array) -> _Moments:
         left, right = m.covariances
         covariances = (
-            None if left is None else b2 * left + (1 - b2) * g @ g.T,
-            None if right is None else b2 * right + (1 - b2) * g.T @ g,
+            None if left is None else b2 * left + (1 - b2) * (g @ g.T),
+            None if right is None else b2 * right + (1 - b2) * (g.T @ g),
         )
         return m._replace(first=b1 * m.first + (1 - b1) * g, covariances=covariances)
 
     def update(
         updates: PyTree, state: Any, params: PyTree = None, *, count: Int[Array, ""], **_: Any
     ) -> tuple[PyTree, Any]:
-        leaves, structure = jax.tree.flatten(updates)
-        grads = [_as_matrix(leaf) for leaf in leaves]
-        state = [accumulate(m, g) for m, g in zip(state, grads, strict=True)]
+        grads = _gather(updates)
+        state = {name: jax.vmap(accumulate)(state[name], grads[name]) for name in grads}
         bases = jax.lax.cond(
             count % refresh == 0,
-            lambda: jax.tree.map(_eigenbasis, [m.covariances for m in state]),
-            lambda: [m.bases for m in state],
+            lambda: jax.tree.map(jax.vmap(_eigenbasis), {k: m.covariances for k, m in state.items()}),
+            lambda: {name: m.bases for name, m in state.items()},
         )
         time = count.astype(jnp.float32) + 1
         correction = jnp.sqrt(1 - b2**time) / (1 - b1**time)
-        directions = []
-        for index, (m, g, basis) in enumerate(zip(state, grads, bases, strict=True)):
-            second = b2 * m.second + (1 - b2) * jnp.square(_rotate(g, *basis))
+
+        def step(m: _Moments, g: Array) -> tuple[Array, _Moments]:
+            second = b2 * m.second + (1 - b2) * jnp.square(_rotate(g, *m.bases))
+            ratio = correction * _rotate(m.first, *m.bases) / (jnp.sqrt(second) + eps)
             # Just after a refresh the two moments can disagree; in a fixed basis this never binds.
-            ratio = jnp.clip(correction * _rotate(m.first, *basis) / (jnp.sqrt(second) + eps), -3, 3)
-            back = jax.tree.map(jnp.transpose, basis)
-            directions.append(_rotate(ratio, *back).reshape(leaves[index].shape))
-            state[index] = m._replace(second=second, bases=basis)
-        return structure.unflatten(directions), state
+            direction = _rotate(ratio.clip(-3, 3), *jax.tree.map(jnp.transpose, m.bases))
+            return direction, m._replace(second=second)
+
+        directions = {}
+        for name, g in grads.items():
+            moments = state[name]._replace(bases=bases[name])
+            directions[name], state[name] = jax.vmap(step)(moments, g)
+        return _scatter(directions, updates), state
 
     return optax.GradientTransformationExtraArgs(init, update)  # pyright: ignore[reportArgumentType]
 
 
-def _as_matrix(x: Array) -> Float[Array, "rows columns"]:
-    return x.reshape(-1, x.shape[-1] if x.ndim else 1)
+def _sides(x: Array) -> tuple[int, int]:
+    """The shape of `x` as a matrix. A vector's entries count as so many 1 × 1 matrices."""
+    columns = x.shape[-1] if x.ndim else 1
+    return (1, 1) if columns in (1, x.size) or not x.size else (x.size // columns, columns)
+
+
+def _gather(tree: PyTree) -> dict[str, Float[Array, "stack rows columns"]]:
+    """Matrices of one shape in one stack, so that there are few kernels to compile and launch."""
+    stacks: dict[str, list[Array]] = {}
+    for leaf in jax.tree.leaves(tree):
+        stacks.setdefault(_group(leaf), []).append(leaf.reshape(-1, *_sides(leaf)))
+    return {name: jnp.concatenate(parts) for name, parts in stacks.items()}
+
+
+def _scatter(stacks: dict[str, Array], like: PyTree) -> PyTree:
+    used = dict.fromkeys(stacks, 0)
+
+    def take(leaf: Array) -> Array:
+        start = used[name := _group(leaf)]
+        used[name] += leaf.size // math.prod(_sides(leaf))
+        return stacks[name][start : used[name]].reshape(leaf.shape)
+
+    return jax.tree.map(take, like)
+
+
+def _group(x: Array) -> str:
+    return "{}x{}".format(*_sides(x))
 
 
 def _rotate(x: Array, left: Array | None, right: Array | None) -> Array:
