@@ -74,7 +74,8 @@ class Task(eqx.Module):
 
     - `scored_suffix`: only this many trailing positions count, so the rest are never computed;
     - `baselines()`: a dict from a name to a function from inputs to predictions;
-    - `reference()`: the attention layer that solves the task, which analysis compares with.
+    - `reference()`: the attention layer that solves the task, which analysis compares with;
+    - `input_names` and `position_label`: labels for polynomials and for a plot of loss by position.
     """
 
     in_size: eqx.AbstractVar[int]

@@ -1,5 +1,6 @@
 """One sitting of a run: hands the loop's progress on to checkpoints, logs and figures."""
 
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -8,7 +9,7 @@ from typing import Any
 from zoo.api.results import Result, SeedResult, Status
 from zoo.errors import Interrupted, ZooError
 from zoo.model import on_device, parameter_count
-from zoo.runs.directory import RunDirectory
+from zoo.runs.directory import CURVE_FILE, RunDirectory
 from zoo.training.devices import memory_limit
 from zoo.training.job import Job
 from zoo.training.loop import Progress
@@ -54,18 +55,18 @@ class Session:
             if entry["status"] == "diverged" or self.saved.get(entry["seed"]) == job.recipe.steps
         }
         self.writer_class = require_tensorboard() if self.record.get("tensorboard") else None
+        self.paces: list[Any] = []
         self.writers: dict[int, Any] = {}
         self.logged = {seed: len(progress.history) for seed, progress in self.latest.items()}
 
     def run(self) -> Result:
         pending = {s: self.latest.get(s) for s in self.job.seeds if s not in self.results}
-        curve = self.directory.path / "learning-curve.png"
         if pending:
             self._train(pending)
-        if pending or not curve.exists():
-            from zoo.report.curves import save_learning_curve  # Matplotlib is slow to import.
+        if pending or not (self.directory.path / CURVE_FILE).exists():
+            from zoo.report.curves import save_curves  # Matplotlib is slow to import.
 
-            save_learning_curve(self.directory, curve)
+            save_curves(self.directory)
         seeds = [
             SeedResult(**entry, model=on_device(self.latest[seed].state.model))
             if entry["status"] == "done"
@@ -91,13 +92,14 @@ class Session:
                         self._finish(event)
                         continue
                     self.latest[event.seed] = event
+                    self.paces.append(event.pace)
                     self._report(event)
                     # The first save comes early, so that even a short run has one to fall back on.
                     first = event.seed not in self.saved
                     if first or time.monotonic() - last_save > CHECKPOINT_SECONDS:
                         self._save()
                         last_save = time.monotonic()
-        except (KeyboardInterrupt, Interrupted):
+        except (KeyboardInterrupt, Interrupted, SystemExit):
             self._save()
             raise
         finally:
@@ -132,6 +134,9 @@ class Session:
             validation=event.validation,
             parameters=parameter_count(progress.state.model),
         ).to_json()
+        if event.by_position:
+            by_position = self.record["result"].setdefault("by_position", {})
+            by_position[str(progress.seed)] = event.by_position
         self._save()
 
     def _save(self) -> None:
@@ -142,7 +147,9 @@ class Session:
                 self.saved[seed] = progress.step
         rows = (row for seed in sorted(self.latest) for row in self.latest[seed].history)
         self.directory.write_metrics(rows)
-        self.record["result"] = {
+        if self.paces:
+            self.record["result"]["steps_per_second"] = round(statistics.median(self.paces), 2)
+        self.record["result"] |= {
             "seconds": round(time.monotonic() - self.began, 2),
             "seeds": [entry for _, entry in sorted(self.results.items())],
         }

@@ -39,8 +39,10 @@ class SoftmaxAttention(SequenceModel):
     def __init__(self, width: int, *, key: PRNGKeyArray, heads: int, capacity: int) -> None:
         head_size(width, heads)
         require_positive(capacity=capacity)
-        *qkv, self.to_out = (Linear(width, width, key=key) for key in jax.random.split(key, 4))
-        self.to_qkv, self.heads, self.capacity = tuple(qkv), heads, capacity
+        *keys, out_key = jax.random.split(key, 4)
+        self.to_qkv = tuple(Linear(width, width, key=key, use_bias=True) for key in keys)
+        self.to_out = Linear(width, width, key=out_key)
+        self.heads, self.capacity = heads, capacity
 
     @property
     def in_size(self) -> int:

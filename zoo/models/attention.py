@@ -8,7 +8,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from zoo.errors import ShapeError, require_positive
 from zoo.layers.gates import random_weight
 from zoo.model import SequenceModel
-from zoo.ops import linear_recurrence
+from zoo.ops import matrix_recurrence
 
 
 class LinearAttention(SequenceModel):
@@ -61,13 +61,12 @@ class LinearAttention(SequenceModel):
     def in_size(self) -> int:
         return self.value.shape[2]
 
-    def init_state(self) -> Float[Array, "heads out hidden"]:
-        return jnp.zeros((*self.value.shape[:2], self.key.shape[1]), jnp.float32)
+    def init_state(self) -> Float[Array, "heads hidden out"]:
+        return jnp.zeros((*self.key.shape[:2], self.value.shape[1]), jnp.float32)
 
     def scan(
-        self, state: Float[Array, "heads out hidden"], xs: Float[Array, "time in"]
-    ) -> tuple[Float[Array, "heads out hidden"], Float[Array, "time out"]]:
-        v, k, q = (jnp.einsum("ti,hoi->tho", xs, w) for w in (self.value, self.key, self.query))
-        products = v[..., :, None] * k[..., None, :]
-        state, sums = linear_recurrence(jnp.ones_like(state), products, state)
-        return state, (sums * q[..., None, :]).sum((1, 3))
+        self, state: Float[Array, "heads hidden out"], xs: Float[Array, "time in"]
+    ) -> tuple[Float[Array, "heads hidden out"], Float[Array, "time out"]]:
+        q, k, v = (jnp.einsum("ti,hoi->hto", xs, w) for w in (self.query, self.key, self.value))
+        state, ys = jax.vmap(matrix_recurrence)(q, k, v, state)
+        return state, ys.sum(0)

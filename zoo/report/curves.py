@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import cycle
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatterSciNotation, LogLocator, StrMethodFormatter
 
 from zoo.report.style import COLOURS, DASHES, literal, new_figure, save, side_legend
-from zoo.runs.directory import RunDirectory
+from zoo.runs.directory import CURVE_FILE, RunDirectory
 from zoo.training.recipes import Recipe
 
 
@@ -42,13 +42,34 @@ def draw_baselines(axes: Any, baselines: Mapping[str, float], *, log: bool = Tru
         axes.tick_params(axis="y", which="minor", labelleft=False)
 
 
-def save_learning_curve(run: RunDirectory, path: Path) -> None:
-    """One line per seed, ending in a dot at its held-out loss."""
-    record, rows = run.read(), run.read_metrics()
+def save_curves(run: RunDirectory) -> None:
+    """The learning curve, and loss against position where the run recorded that."""
+    record = run.read()
     recipe = Recipe.from_json(record["recipe"])
     title = f"{record['model']['name']} on {record['task']['name']}\nrecipe {recipe.label}"
+    if by_position := record["result"].get("by_position"):
+        save(_position_curve(by_position, title), run.path / "loss-by-position.png")
+    save(_learning_curve(record["result"]["seeds"], run.read_metrics(), title), run.path / CURVE_FILE)
+
+
+def _position_curve(by_seed: Mapping[str, Any], title: str) -> Figure:
     figure, (axes,) = new_figure(title)
-    results = record["result"]["seeds"]
+    seeds = list(by_seed.values())
+    for index, seed in enumerate(seeds):
+        axes.plot(seed["model"], "o-", color=COLOURS[0], markersize=3, label=None if index else "model")
+    for name, colour, dashes in zip(seeds[0]["baselines"], cycle(COLOURS[1:]), cycle(DASHES)):
+        curve = np.array([seed["baselines"][name] for seed in seeds], float).mean(0)
+        axes.plot(curve, color=colour, linestyle=dashes, label=literal(name))
+    # Least squares spikes where examples just match unknowns; that must not flatten the rest.
+    top = min(axes.get_ylim()[1], 1.6 * max(max(seed["model"]) for seed in seeds))
+    axes.set(xlabel=literal(seeds[0]["label"]), ylabel="held-out loss", ylim=(-0.02 * top, top))
+    side_legend(axes)
+    return figure
+
+
+def _learning_curve(results: list[Any], rows: list[Any], title: str) -> Figure:
+    """One line per seed, ending in a dot at its held-out loss."""
+    figure, (axes,) = new_figure(title)
     for index, (result, colour) in enumerate(zip(results, cycle(COLOURS))):
         own = [row for row in rows if row["seed"] == result["seed"]]
         if result["status"] == "done":
@@ -61,4 +82,4 @@ def save_learning_curve(run: RunDirectory, path: Path) -> None:
     draw_baselines(axes, mean_baselines(results))
     axes.set(xlabel="step", ylabel="loss (line: training batches; dot: held out)")
     side_legend(axes)
-    save(figure, path)
+    return figure

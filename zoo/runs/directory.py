@@ -19,15 +19,17 @@ if TYPE_CHECKING:
     from zoo.runs.checkpoint import Checkpoint
 
 FORMAT_VERSION = 1
-_OWN_FILES = ("run.json", "metrics.jsonl", "checkpoints")
+SWEEP_FILE, SHIFTED_FILE, ERROR_FILE = "sweep.json", "shifted.json", "error.txt"
+CURVE_FILE, ANALYSIS_FILE = "learning-curve.png", "analysis/analysis.json"
+_OWN_FILES = ("run.json", "metrics.jsonl", "checkpoints", CURVE_FILE)
 _FIELDS = {"model": dict, "task": dict, "recipe": dict, "seeds": list, "result": dict}
 _FIELDS |= {"footprint": dict}
 
 
 @contextmanager
-def exclusive(folder: Path, what: str) -> Iterator[None]:
+def exclusive(folder: Path, what: str, wait: float = 0) -> Iterator[None]:
     """Hold a folder against other writers. The system lets go when the process dies."""
-    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    lock = filelock.FileLock(folder / ".lock", timeout=wait)
     try:
         lock.acquire()
     except filelock.Timeout:
@@ -94,6 +96,20 @@ class RunDirectory:
 
     def write(self, record: dict[str, Any]) -> None:
         write_atomically(self.path / "run.json", to_json(record, indent=2) + "\n")
+
+    def read_extra(self, name: str) -> Any:
+        """A JSON file that the folder may hold, or `None`."""
+        try:
+            return json.loads((self.path / name).read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except ValueError as error:
+            raise ZooError(f"{self.path / name} is damaged ({summarise(error)}).") from None
+
+    def read_error(self) -> str | None:
+        """Why a sweep could not finish this run, if it could not."""
+        file = self.path / ERROR_FILE
+        return file.read_text().strip() if file.exists() else None
 
     def read_metrics(self) -> list[dict[str, Any]]:
         file = self.path / "metrics.jsonl"

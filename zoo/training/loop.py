@@ -37,6 +37,7 @@ class Progress:
     step: int
     state: TrainState
     history: tuple[dict[str, Any], ...] = ()
+    pace: float | None = None  # steps per second over the last chunk
 
     @property
     def diverged_at(self) -> int | None:
@@ -78,7 +79,7 @@ def train_seeds(
             for index, (seed, state, task) in enumerate(zip(group, states, tasks, strict=True)):
                 if seed.diverged_at:
                     continue
-                seed = replace(seed, step=step, state=state)
+                seed = replace(seed, step=step, state=state, pace=pace)
                 if step == next_log and not seed.diverged_at:
                     seed = _log(seed, step - last_log)
                 if step == end and not seed.diverged_at:

@@ -1,7 +1,7 @@
 """A model's loss on a batch, and held-out scores with standard errors."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import equinox as eqx
 import jax
@@ -106,6 +106,27 @@ def score(
     sums = jax.tree.map(lambda *xs: np.concatenate(xs, dtype=np.float64), *parts)
     own, *others = (_summarise(*entry) for entry in sums)
     return own, dict(zip(baselines(task), others, strict=False))
+
+
+def loss_by_position(model: SequenceModel, task: Task, key: PRNGKeyArray) -> dict[str, Any] | None:
+    """The mean loss at each scored position, for a task that has a `position_label`."""
+    if not (label := getattr(task, "position_label", None)):
+        return None
+    parts = [_position_sums(model, task, _held_out(task, key, np.asarray(i), 64)) for i in range(32)]
+    curves = {}
+    for name, sums in zip(("model", *baselines(task)), zip(*parts, strict=True), strict=True):
+        losses, weights = np.sum(sums, axis=0)
+        curves[name] = (losses[weights > 0] / weights[weights > 0]).tolist()
+    return {"label": label, "model": curves.pop("model"), "baselines": curves}
+
+
+@eqx.filter_jit
+def _position_sums(model: SequenceModel, task: Task, batch: Example) -> list[Float[Array, "2 _"]]:
+    def sums(predictor: Callable[[Array], Array]) -> Array:
+        metrics, weights = jax.vmap(lambda e: position_metrics(task, predictor(e.inputs), e))(batch)
+        return jnp.stack([metrics["loss"].sum(0), weights.sum(0)])
+
+    return [sums(predictor) for predictor in (model, *baselines(task).values())]
 
 
 def _summarise(sums: dict[str, np.ndarray], weights: np.ndarray) -> Scores:

@@ -13,7 +13,7 @@ from zoo.model import on_device
 from zoo.training.devices import cores
 from zoo.training.job import Job, key_for
 from zoo.training.loop import Progress, compiling, fresh_state, train_seeds
-from zoo.training.scoring import Scores, score
+from zoo.training.scoring import Scores, loss_by_position, score
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Finished:
     evaluation: Scores
     validation: Scores
     baselines: dict[str, Scores]
+    by_position: dict[str, Any] | None = None
 
 
 def run_job(
@@ -99,6 +100,7 @@ def _run_group(
             if math.isfinite(evaluation["loss"]):
                 key = key_for(seed.seed, "validation")
                 validation, _ = score(model, task, key, with_baselines=False)
-                yield Finished(seed, None, evaluation, validation, baselines)
+                curves = loss_by_position(model, task, key_for(seed.seed, "evaluation"))
+                yield Finished(seed, None, evaluation, validation, baselines, curves)
                 continue
         yield Finished(seed, seed.diverged_at or seed.step, {}, {}, {})

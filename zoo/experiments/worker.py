@@ -1,0 +1,97 @@
+"""Finishing runs whose directories exist. A child process or a Slurm job does exactly this."""
+
+import json
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from zoo.errors import Interrupted, RunError, summarise
+from zoo.runs.directory import ANALYSIS_FILE, CURVE_FILE, ERROR_FILE, SHIFTED_FILE, RunDirectory, exclusive
+from zoo.runs.files import to_json, write_atomically
+
+# XLA's results depend, in their last bits, on its number of threads. With one in every worker, a
+# run ends the same wherever and in however many pieces it ran.
+ENVIRONMENT = {"PJRT_NPROC": "1", "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+
+
+@dataclass(frozen=True)
+class Order:
+    """A run to finish, with its code named again and what is to follow training."""
+
+    run_dir: str
+    model: Any
+    task: Any
+    device: str
+    eval_options: dict[str, Any]
+    analyze: bool
+
+    def remaining(self) -> list[str]:
+        """Which of `train`, `evaluate` and `analyze` are still to do."""
+        run = RunDirectory(self.run_dir)
+        record, shifted = run.read(), run.read_extra(SHIFTED_FILE) or {}
+        untrained = len(record["result"]["seeds"]) < len(record["seeds"])
+        due = {
+            "train": untrained or not (run.path / CURVE_FILE).exists(),
+            "evaluate": self.eval_options and shifted.get("task_options") != self.eval_options,
+            "analyze": self.analyze and not (run.path / ANALYSIS_FILE).exists(),
+        }
+        return [name for name, needed in due.items() if needed]
+
+    def fulfil(self) -> None:
+        """Do what remains. A failure is written into the run, not raised."""
+        from zoo import api
+
+        folder, code = Path(self.run_dir), {"model": self.model, "task": self.task}
+        try:
+            # The worker of a sweep that was just killed may take a moment to let go.
+            with exclusive(folder, "run", wait=20):
+                (folder / ERROR_FILE).unlink(missing_ok=True)
+            due = self.remaining()
+            if "train" in due:
+                api.resume(folder, device=self.device, **code)
+            if "evaluate" in due:
+                options = self.eval_options
+                result = api.evaluate(folder, task_options=options, device=self.device, **code)
+                document = {"task_options": options, "seeds": result.to_json()["seeds"]}
+                write_atomically(folder / SHIFTED_FILE, to_json(document, indent=2))
+            if "analyze" in due:
+                api.analyze(folder, **code)
+        except Exception as error:
+            self.fail(summarise(error))
+
+    def failure(self) -> str | None:
+        return RunDirectory(self.run_dir).read_error()
+
+    def fail(self, reason: str) -> None:
+        with suppress(RunError):
+            write_atomically(Path(self.run_dir) / ERROR_FILE, reason + "\n")
+
+
+def main() -> None:
+    """Read a core and orders from stdin, fulfil those, and stop at once if the parent dies."""
+    message = json.loads(sys.stdin.readline())
+
+    def watch_parent() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    def interrupt(_number: int, _frame: Any) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        raise Interrupted
+
+    if message["core"] is not None and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {message["core"]})
+    threading.Thread(target=watch_parent, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent passes Ctrl-C on as SIGTERM.
+    signal.signal(signal.SIGTERM, interrupt)
+    status = 130
+    with suppress(Interrupted):
+        for order in message["orders"]:
+            Order(**order).fulfil()
+        status = 0
+    os._exit(status)
