@@ -154,7 +154,9 @@ class Registry:
 
 def _path(factory: Factory) -> str:
     if isinstance(factory, functools.partial):
-        return f"{_path(factory.func)}({', '.join(f'{k}={v}' for k, v in factory.keywords.items())})"
+        return (
+            f"{_path(factory.func)}({', '.join(f'{k}={v}' for k, v in factory.keywords.items())})"
+        )
     name = getattr(factory, "__qualname__", type(factory).__name__)
     return f"{getattr(factory, '__module__', '')}:{name}"
 
@@ -162,7 +164,9 @@ def _path(factory: Factory) -> str:
 def _import(kind: Kind, source: str) -> Factory:
     location, _, attribute = source.rpartition(":")
     if not location or not attribute:
-        raise ZooError(f"name the {kind}'s factory too, as in {source.strip(':')}:My{kind.title()}.")
+        raise ZooError(
+            f"name the {kind}'s factory too, as in {source.strip(':')}:My{kind.title()}."
+        )
     is_file = location.endswith(".py")
     if is_file and not Path(location).is_file():
         raise ZooError(f"{kind} file {location} does not exist.")

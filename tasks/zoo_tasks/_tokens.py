@@ -27,7 +27,10 @@ class TokenTask(zoo.Task):
         return {"chance": chance}
 
     def _example(
-        self, tokens: Int[Array, " time"], targets: Int[Array, " time"], scored: Bool[Array, " time"]
+        self,
+        tokens: Int[Array, " time"],
+        targets: Int[Array, " time"],
+        scored: Bool[Array, " time"],
     ) -> zoo.Example:
         inputs = jax.nn.one_hot(tokens, self.in_size)
         return zoo.Example(inputs, jnp.where(scored, targets, 0), scored.astype(inputs.dtype))

@@ -89,7 +89,9 @@ class InContextFunctions(zoo.Task):
         first, second = jax.random.split(key)
         if self.function == "relu":
             hidden = jax.nn.relu(xs @ jax.random.normal(first, (self.in_size, self.relu_size)))
-            return hidden @ jax.random.normal(second, (self.relu_size,)) * (2 / self.relu_size) ** 0.5
+            return (
+                hidden @ jax.random.normal(second, (self.relu_size,)) * (2 / self.relu_size) ** 0.5
+            )
         if self.function == "tree":
             leaves = 2**self.depth
             tested = jax.random.randint(first, (leaves,), 0, self.in_size)

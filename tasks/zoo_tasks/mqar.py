@@ -60,7 +60,9 @@ class MultiQueryRecall(TokenTask):
         values = distinct(draws[1], self.pairs, self.answers)
         # The largest of Gumbel-perturbed log-weights are a weighted draw without replacement.
         log_weights = (self.power - 1) * jnp.log(jnp.arange(1.0, (self.length - context) // 2 + 1))
-        gaps = jax.lax.top_k(log_weights + jax.random.gumbel(draws[2], log_weights.shape), self.pairs)
+        gaps = jax.lax.top_k(
+            log_weights + jax.random.gumbel(draws[2], log_weights.shape), self.pairs
+        )
         places, blank = context + 2 * gaps[1], jnp.zeros(self.length, keys.dtype)
         tokens = blank
         if self.filler == "random":

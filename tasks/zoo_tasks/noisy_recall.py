@@ -37,7 +37,9 @@ class NoisyRecall(TokenTask):
         noise: float = 0.2,
     ) -> None:
         require_positive(noise_tokens=noise_tokens)
-        require(length >= 4 and length % 2 == 0, "length must be even and at least 4", length=length)
+        require(
+            length >= 4 and length % 2 == 0, "length must be even and at least 4", length=length
+        )
         require(0 <= noise < 1, "noise must be at least 0 and below 1", noise=noise)
         content = vocab_size - noise_tokens
         rule = "vocab_size must exceed noise_tokens by at least 4"

@@ -111,7 +111,8 @@ def _lstm(attention: LinearAttention, epsilon: float) -> Arrays:
     layer = "blocks.0.layer.recurrence"
     return {
         "embedding.weight": np.eye(size + 1),
-        f"{layer}.input_weight": epsilon * np.stack([key, 0 * key, weights.value[head, row], query]),
+        f"{layer}.input_weight": epsilon
+        * np.stack([key, 0 * key, weights.value[head, row], query]),
         f"{layer}.bias": np.outer([0, 50.0, 0, 0], np.ones(len(key))),  # σ(50) = 1: never forget
         "readout.weight": np.eye(outputs)[:, row] * sign * 16 / epsilon**3,
     }

@@ -30,7 +30,9 @@ def sort_units(weights: GatedWeights) -> GatedWeights:
         # The two branches of a product are interchangeable: let `value` be the one on memory.
         memory = unit_kinds(weights)[0]
         gate, value = weights.out_gate, weights.out_value
-        shares = [np.square(w[:, memory]).sum(1) / (np.square(w).sum(1) + 1e-300) for w in (gate, value)]
+        shares = [
+            np.square(w[:, memory]).sum(1) / (np.square(w).sum(1) + 1e-300) for w in (gate, value)
+        ]
         swap = (shares[0] > shares[1])[:, None]
         weights = replace(
             weights, out_gate=np.where(swap, value, gate), out_value=np.where(swap, gate, value)
@@ -68,7 +70,9 @@ def minimal_network(
     `tolerance` of its size. No λ is rounded: each one left is one that the network had.
     """
     xs = examples(model, inputs)
-    return _like(model, minimise(reduction.prune(gated_weights(model), xs, tolerance), xs, tolerance))
+    return _like(
+        model, minimise(reduction.prune(gated_weights(model), xs, tolerance), xs, tolerance)
+    )
 
 
 def examples(model: GatedRNN, inputs: Float[ArrayLike, "batch time in"] | None) -> Inputs:
@@ -130,7 +134,9 @@ def _in_monomials(weights: GatedWeights, inputs: Inputs, tolerance: float) -> Ga
             kept, forms = kept[kept != unit], fewer
     gate, value = (np.concatenate(branch) / scale[kept] for branch in zip(*map(_products, forms)))  # noqa: B905
     readout = np.repeat(np.eye(len(forms)), len(kept), axis=1)
-    rebased = GatedWeights(identity[rows[kept]], identity[columns[kept]], nu[kept], gate, value, readout)
+    rebased = GatedWeights(
+        identity[rows[kept]], identity[columns[kept]], nu[kept], gate, value, readout
+    )
     return reduction.prune(rebased, inputs, tolerance / 10)
 
 

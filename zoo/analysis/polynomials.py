@@ -26,7 +26,9 @@ def polynomial_coefficients(model: SequenceModel) -> dict[Monomial, Float[np.nda
     `model` is a one-layer gated RNN, whose degree is 4, or linear attention, whose degree is 3.
     """
     if (size := getattr(model, "in_size", 0)) > MAX_INPUTS:
-        raise ZooError(f"polynomials are limited to {MAX_INPUTS} inputs, and this model has {size}.")
+        raise ZooError(
+            f"polynomials are limited to {MAX_INPUTS} inputs, and this model has {size}."
+        )
     tensor = _quartic_form(model)
     indices = np.sort(np.indices(tensor.shape[1:]).reshape(4, -1), axis=0)
     sums = np.zeros((*tensor.shape[1:], len(tensor)))

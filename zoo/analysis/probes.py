@@ -51,7 +51,8 @@ class Probe:
 
 
 def fit_probe(
-    features: Float[np.ndarray, "batch time units"], targets: Float[np.ndarray, "batch time targets"]
+    features: Float[np.ndarray, "batch time units"],
+    targets: Float[np.ndarray, "batch time targets"],
 ) -> Probe:
     """Fit an affine map on the first half of the sequences and score it on the second."""
     features = np.concatenate([features, np.ones((*features.shape[:2], 1))], axis=-1)
@@ -154,7 +155,9 @@ def gradient_flow(
         if len(output) <= 16:
             directions = jnp.eye(len(output), dtype=output.dtype)
         else:
-            directions = jax.random.rademacher(jax.random.key(0), (16, len(output)), output.dtype) / 4
+            directions = (
+                jax.random.rademacher(jax.random.key(0), (16, len(output)), output.dtype) / 4
+            )
         return jnp.square(jax.vmap(backward)(directions)[0]).sum((0, 2))
 
     squares = jax.jit(lambda xs: jax.lax.map(one, xs, batch_size=8))(jnp.asarray(inputs))

@@ -53,12 +53,16 @@ def _memory_times_input(rnn: GatedWeights) -> Float[np.ndarray, "out in in in"]:
     For attention that is `W_V[o, i] (W_Kᵀ W_Q)[j, k]`, made symmetric in `i` and `j`.
     """
     if not unit_kinds(rnn)[0].any():
-        raise ZooError("this network has no memory unit (λ near 1), so it holds no attention layer.")
+        raise ZooError(
+            "this network has no memory unit (λ near 1), so it holds no attention layer."
+        )
     forms = rnn.input_forms()
     past, present = forms[:, :-1, :-1] * rnn.decay[:, None, None], 2 * forms[:, :-1, -1]
 
     def through(remembering: np.ndarray, reading: np.ndarray) -> np.ndarray:
-        return np.einsum("og,gij,gk->oijk", rnn.readout, np.tensordot(remembering, past, 1), reading)
+        return np.einsum(
+            "og,gij,gk->oijk", rnn.readout, np.tensordot(remembering, past, 1), reading
+        )
 
     if rnn.side:
         return through(rnn.out_value, rnn.out_gate[:, :-1])

@@ -202,7 +202,10 @@ class _Examiner:
     def _probe(self) -> None:
         fits = probes.linear_probes(self.model, self._attention(), self.batch.inputs)
         self.found.probe_kv, self.found.probe_q = fits["kv"].score, fits["q"].score
-        self.found.exhibits.fits |= {"state to key-values": fits["kv"], "state to queries": fits["q"]}
+        self.found.exhibits.fits |= {
+            "state to key-values": fits["kv"],
+            "state to queries": fits["q"],
+        }
 
     def _states(self) -> None:
         states = probes.hidden_states(self.model, self.batch.inputs[0])
@@ -233,7 +236,9 @@ class _Examiner:
             )
             return
         errors = [found.output_error if long is None else long, distance or 0.0]
-        where = "sequences of the training length" if long is None else "sequences ten times as long"
+        where = (
+            "sequences of the training length" if long is None else "sequences ten times as long"
+        )
         evidence.append(f"output error {errors[0]:.2g} on {where}")
         if not all(error <= THRESHOLD for error in errors):
             found.is_attention, opening = False, "No, this is not the task's attention layer"

@@ -5,4 +5,14 @@ from zoo.api.results import Result, SeedResult, Status
 from zoo.api.stored import evaluate, load
 from zoo.api.training import plan, resume, train
 
-__all__ = ["Result", "SeedResult", "Status", "analyze", "evaluate", "load", "plan", "resume", "train"]
+__all__ = [
+    "Result",
+    "SeedResult",
+    "Status",
+    "analyze",
+    "evaluate",
+    "load",
+    "plan",
+    "resume",
+    "train",
+]

@@ -24,7 +24,9 @@ def require_tensorboard() -> Any:
     try:
         from tensorboardX import SummaryWriter
     except ImportError:
-        raise ZooError('TensorBoard logging needs the extra: pip install ".[tensorboard]"') from None
+        raise ZooError(
+            'TensorBoard logging needs the extra: pip install ".[tensorboard]"'
+        ) from None
     return SummaryWriter
 
 
@@ -121,7 +123,9 @@ class Session:
                 for name in row.keys() - {"seed", "step"}:
                     self.writers[seed].add_scalar(name, row[name], row["step"])
             self.logged[seed] = len(history)
-        self.listener(Status(*common, seed, progress.step, history[-1]["loss"] if history else None))
+        self.listener(
+            Status(*common, seed, progress.step, history[-1]["loss"] if history else None)
+        )
 
     def _finish(self, event: Finished) -> None:
         progress = self.latest[event.progress.seed] = event.progress

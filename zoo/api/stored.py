@@ -75,7 +75,10 @@ def evaluate(
         instance = job.build_task(seed)
         scores, others = score(network, instance, key_for(seed, "evaluation"))
         validation, _ = score(network, instance, key_for(seed, "validation"), with_baselines=False)
-        status, size = "done" if step == job.recipe.steps else "unfinished", parameter_count(network)
+        status, size = (
+            "done" if step == job.recipe.steps else "unfinished",
+            parameter_count(network),
+        )
         return SeedResult(seed, status, step, scores, others, validation, size, network)
 
     with job.settings(devices[0]):

@@ -1,3 +1,207 @@
-def sweep() -> None: ...
-def report() -> None: ...
-def reproduce() -> None: ...
+"""Commands on many runs: sweep, report and reproduce."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Exit, Option
+
+import zoo
+from zoo.cli import flags
+from zoo.cli.display import note, print_json, print_table
+from zoo.errors import Interrupted, require_choice
+
+if TYPE_CHECKING:
+    from zoo.experiments.sweeping import SweptRun
+    from zoo.report.writing import Report
+
+Values = Annotated[str | None, Option(metavar="A,B,...", help="Values to sweep.")]
+Names = Annotated[list[str] | None, Option(metavar="A,B,...", help="May be repeated.")]
+Out = Annotated[Path | None, Option(help="The sweep's folder [default: under runs/].")]
+DryRun = Annotated[bool, Option("--dry-run", help="Check and list the runs; write nothing.")]
+Workers = Annotated[int | None, Option(help="Processes at once [default: one per core or GPU].")]
+Cluster = Annotated[str, Option(metavar="local|slurm", help="Where the runs go.")]
+Partition = Annotated[str | None, Option(help="The Slurm partition.")]
+Gpus = Annotated[int, Option(help="GPUs per Slurm job.")]
+Minutes = Annotated[int, Option("--time-limit", help="Minutes until a Slurm job is requeued.")]
+Memory = Annotated[int | None, Option("--memory", help="Gigabytes per Slurm job.")]
+
+
+def sweep(
+    file: Annotated[Path | None, Argument(help="A TOML file; flags replace its values.")] = None,
+    model: Names = None,
+    task: Names = None,
+    model_options: flags.ModelOptions = None,
+    task_options: flags.TaskOptions = None,
+    recipe: Values = None,
+    steps: Values = None,
+    batch_size: Values = None,
+    optimizer: Values = None,
+    lr: Values = None,
+    weight_decay: Values = None,
+    parameters: Annotated[
+        str | None, Option(metavar="A,B,...", help="Match every model to this parameter count.")
+    ] = None,
+    seeds: Annotated[int | None, Option(help="How many seeds, from 0.")] = None,
+    out: Out = None,
+    dry_run: DryRun = False,
+    device: flags.Device = "auto",
+    workers: Workers = None,
+    cluster: Cluster = "local",
+    partition: Partition = None,
+    gpus: Gpus = 0,
+    minutes: Minutes = 60,
+    memory: Memory = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Train a grid of runs; run it again to finish what is left."""
+    given: dict[str, Any] = {"recipe": recipe, "steps": steps, "batch_size": batch_size, "lr": lr}
+    given |= {"optimizer": optimizer, "weight_decay": weight_decay, "parameters": parameters}
+    given |= {"models": model and ",".join(model), "tasks": task and ",".join(task)}
+    changes: dict[str, Any] = {key: _split(text) for key, text in given.items() if text}
+    if seeds is not None:
+        changes["seeds"] = seeds
+    if not file and not (model and task):
+        raise zoo.ZooError("give a sweep file, or both --model and --task.")
+    grid = zoo.experiments.read_sweep(file) if file else zoo.experiments.Sweep(model, task)
+    for flag, key, pairs in (
+        ("-m", "model_options", model_options),
+        ("-t", "task_options", task_options),
+    ):
+        typed = {name: _split(text) for name, text in flags.parse_pairs(flag, pairs).items()}
+        changes[key] = {**getattr(grid, key), **typed}
+    folder = out or Path("runs", file.stem if file else "sweep")
+    execution = _execution(dry_run, device, workers, cluster, partition, gpus, minutes, memory)
+    with _resumable(), redirect_stdout(sys.stderr):
+        runs = zoo.experiments.run_sweep(replace(grid, **changes), folder, **execution)
+        from zoo.report.writing import write_report
+
+        written = None if dry_run else write_report(folder)
+    _conclude(runs, written, as_json)
+
+
+def report(
+    folder: Annotated[Path, Argument(help="A sweep, a run, or any folder with runs under it.")],
+    out: Annotated[Path | None, Option(help="Where it goes [default: FOLDER/report].")] = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Write tables, figures and one HTML page on a folder of runs."""
+    from zoo.report.writing import write_report
+
+    written = write_report(folder, out)
+    if as_json:
+        print_json(_report_json(written))
+    else:
+        _print_report(written)
+
+
+def reproduce(
+    name: Annotated[str | None, Argument(help="Leave it out to list the experiments.")] = None,
+    recipe: Annotated[
+        str, Option(metavar="fast|paper", help="A budget for 2 cores, or the paper's protocol.")
+    ] = "fast",
+    model: Annotated[list[str] | None, Option(help="Add a model to the comparison.")] = None,
+    steps: Annotated[int | None, Option(help="Instead of the experiment's.")] = None,
+    seeds: Annotated[int | None, Option(help="Instead of the experiment's.")] = None,
+    out: Out = None,
+    dry_run: DryRun = False,
+    device: flags.Device = "auto",
+    workers: Workers = None,
+    cluster: Cluster = "local",
+    partition: Partition = None,
+    gpus: Gpus = 0,
+    minutes: Minutes = 60,
+    memory: Memory = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Run one of the paper's experiments, or the leaderboard."""
+    if name is None:
+        from zoo.experiments.paper import EXPERIMENTS
+
+        rows = [
+            {"name": k, "minutes": e.minutes, "finding": e.finding} for k, e in EXPERIMENTS.items()
+        ]
+        if as_json:
+            return print_json({"experiments": rows})
+        return print_table(["name", "minutes on 2 cores", ""], (row.values() for row in rows))
+    models = _split(",".join(model)) if model else []
+    execution = _execution(dry_run, device, workers, cluster, partition, gpus, minutes, memory)
+    with _resumable(), redirect_stdout(sys.stderr):
+        runs, written = zoo.experiments.reproduce(
+            name, recipe=recipe, models=models, steps=steps, seeds=seeds, out=out, **execution
+        )
+    _conclude(runs, written, as_json)
+
+
+def _split(text: str) -> list[str]:
+    return [value.strip() for value in text.split(",") if value.strip()]
+
+
+def _execution(
+    dry_run: bool, device: str, workers: int | None, cluster: str, *wishes: Any
+) -> dict[str, Any]:
+    require_choice("cluster", cluster := cluster.lower(), ("local", "slurm"))
+    slurm = zoo.experiments.Slurm(*wishes)
+    if cluster == "local" and slurm != zoo.experiments.Slurm():
+        raise zoo.ZooError("--partition, --gpus, --time-limit and --memory need --cluster slurm.")
+
+    def progress(run: "SweptRun", ended: int, total: int) -> None:
+        note(f"[{ended}/{total}] {run.status}: {run.run_dir.name} {run.error or ''}".rstrip())
+
+    note("Checking the grid." if dry_run else "Checking the grid, then training what is left.")
+    where = {"device": device, "workers": workers, "cluster": slurm if cluster == "slurm" else None}
+    return where | {"dry_run": dry_run, "progress": progress}
+
+
+@contextmanager
+def _resumable() -> Iterator[None]:
+    try:
+        yield
+    except Interrupted as interrupt:
+        interrupt.add_note("Run the same command again to continue.")
+        raise
+
+
+def _conclude(runs: list["SweptRun"], written: "Report | None", as_json: bool) -> None:
+    if as_json:
+        print_json(
+            {"runs": [asdict(run) for run in runs], **(_report_json(written) if written else {})}
+        )
+    elif written:
+        _print_report(written)
+    else:
+        rows = [
+            [
+                r.model,
+                r.task,
+                " ".join(f"{k}={v}" for k, v in r.settings.items()),
+                f"{r.parameters:,}",
+            ]
+            + [" ".join(map(str, r.seeds)), r.status]
+            for r in runs
+        ]
+        print_table(["model", "task", "settings", "parameters", "seeds", "status"], rows)
+        print(f"\n{len(runs)} runs. Nothing was written.")
+    if written and (bad := [run for run in runs if run.status != "done"]):
+        note(f"Error: {len(bad)} of {len(runs)} runs failed or diverged; the report names them.")
+        raise Exit(1)
+
+
+def _report_json(written: "Report") -> dict[str, Any]:
+    groups = [
+        {"model": g.model, "task": g.task, "settings": g.settings, "chosen_rate": g.chosen}
+        | {"seeds": [t.result | {"seed": t.seed, "status": t.status} for t in g.trials]}
+        for g in written.groups
+    ]
+    return {"report_dir": written.folder, "groups": groups}
+
+
+def _print_report(written: "Report") -> None:
+    for table in written.tables:
+        print(f"{table.title}\n")
+        print_table(table.columns, table.rows)
+        print()
+    print(f"Figures, results.csv and the page: {written.folder / 'index.html'}")

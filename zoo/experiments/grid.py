@@ -99,9 +99,10 @@ def expand(sweep: Sweep) -> list[Cell]:
     task_choices = _choices(TASKS.get, tasks, task_axes)
     cells: dict[str, Cell] = {}
     matched: dict[str, int] = {}
-    for (task, task_options), (model, model_options), settings in itertools.product(
+    for (task, task_options), (model, model_options), point in itertools.product(
         task_choices, model_choices, _product(axes)
     ):
+        settings = dict(point)
         target = settings.pop("parameters")
         if len(models) > 1 and str(settings["recipe"]).strip().lower() == "fast":
             settings["recipe"] = "general"
@@ -116,7 +117,9 @@ def expand(sweep: Sweep) -> list[Cell]:
         job.task.resolve(sweep.eval_options)
         stem, batches = _stem(job), (seeds[i : i + share] for i in range(0, len(seeds), share))
         runs = {
-            f"{stem}-seed{'+'.join(map(str, batch[:1] + batch[1:][-1:]))}": replace(job, seeds=batch)
+            f"{stem}-seed{'+'.join(map(str, batch[:1] + batch[1:][-1:]))}": replace(
+                job, seeds=batch
+            )
             for batch in map(tuple, batches)
         }
         cells[stem] = Cell(runs, model, task, dict(sweep.eval_options), analyze)
@@ -170,7 +173,9 @@ def matching_width(job: Job, target: int) -> int:
             options = job.model_options | {"hidden_size": tried}
             try:
                 if tried not in counts:
-                    counts[tried] = parameter_count(replace(job, model_options=options).outline()[0])
+                    counts[tried] = parameter_count(
+                        replace(job, model_options=options).outline()[0]
+                    )
                 return tried
             except ZooError:
                 if tried == width + 32:

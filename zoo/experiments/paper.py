@@ -57,7 +57,10 @@ EXPERIMENTS = {
     "table1-adamw": Experiment(
         "The same claim under plain AdamW for 200,000 steps, with weak and with strong decay.",
         27,
-        (_IDENTIFY | {"recipe": "paper", "seeds": 1, "steps": 200_000, "weight_decay": [1e-4, 0.1]},),
+        (
+            _IDENTIFY
+            | {"recipe": "paper", "seeds": 1, "steps": 200_000, "weight_decay": [1e-4, 0.1]},
+        ),
         figure="units",
         paper={},
     ),
@@ -72,7 +75,15 @@ EXPERIMENTS = {
     "figure3a": Experiment(
         "At d = 4, loss falls to zero near twice the 14 units needed.",
         3,
-        (_sweep("gated-rnn", TEACHER, model_options=_widths(8, 12, 14, 20, 28, 40), steps=8000, seeds=2),),
+        (
+            _sweep(
+                "gated-rnn",
+                TEACHER,
+                model_options=_widths(8, 12, 14, 20, 28, 40),
+                steps=15000,
+                seeds=2,
+            ),
+        ),
         x="hidden_size",
         needed=14,
     ),
@@ -94,7 +105,15 @@ EXPERIMENTS = {
     "figure3c": Experiment(
         "On regression, loss minus gd falls to zero near the low-rank size, 9 + 3.",
         3,
-        (_sweep("gated-rnn", REGRESSION, model_options=_widths(6, 9, 12, 16, 24), steps=8000, seeds=2),),
+        (
+            _sweep(
+                "gated-rnn",
+                REGRESSION,
+                model_options=_widths(6, 9, 12, 16, 24),
+                steps=15000,
+                seeds=2,
+            ),
+        ),
         figure="excess",
         x="hidden_size",
         needed=12,
@@ -150,7 +169,15 @@ EXPERIMENTS = {
         "Every registered model on three tasks, at 16,000 parameters and one budget.",
         25,
         tuple(
-            _sweep(None, task, parameters=16_000, steps=800, batch_size=32, seeds=2, task_options=options)
+            _sweep(
+                None,
+                task,
+                parameters=16_000,
+                steps=1500,
+                batch_size=32,
+                seeds=2,
+                task_options=options,
+            )
             for task, options in (
                 (REGRESSION, {}),
                 ("mqar", {"vocab_size": 32, "length": 16, "pairs": 4}),

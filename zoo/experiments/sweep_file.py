@@ -52,7 +52,7 @@ def read_sweep(path: str | Path) -> Sweep:
         settings[key] = value
     for key in ("models", "tasks"):
         if key not in settings:
-            raise ZooError(f'{path} has no \'{key}\'. Add, above any table: {key} = ["NAME"]')
+            raise ZooError(f"{path} has no '{key}'. Add, above any table: {key} = [\"NAME\"]")
         settings[key] = [_beside(path, source) for source in listed(key, settings[key])]
     return Sweep(**settings)
 

@@ -56,7 +56,9 @@ def run_sweep(
     """
     out = Path(out).expanduser()
     require_positive(workers=workers)
-    cells = [cell for grid in ([sweep] if isinstance(sweep, Sweep) else sweep) for cell in expand(grid)]
+    cells = [
+        cell for grid in ([sweep] if isinstance(sweep, Sweep) else sweep) for cell in expand(grid)
+    ]
     if cluster and not dry_run:
         cluster.check()
     if cluster and not all(map(_portable, cells)):

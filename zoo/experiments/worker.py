@@ -11,7 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from zoo.errors import Interrupted, RunError, summarise
-from zoo.runs.directory import ANALYSIS_FILE, CURVE_FILE, ERROR_FILE, SHIFTED_FILE, RunDirectory, exclusive
+from zoo.runs.directory import (
+    ANALYSIS_FILE,
+    CURVE_FILE,
+    ERROR_FILE,
+    SHIFTED_FILE,
+    RunDirectory,
+    exclusive,
+)
 from zoo.runs.files import to_json, write_atomically
 
 # XLA's results depend, in their last bits, on its number of threads. With one in every worker, a

@@ -1,15 +1,15 @@
 """Gates, recurrences and the containers that assemble them. Each works alone."""
 
 from zoo.layers.attention import SoftmaxAttention
-from zoo.layers.matrix_state import MatrixStateLayer
-from zoo.layers.rg_lru import RGLRULayer
-from zoo.layers.s5 import S5Layer
 from zoo.layers.cells import ElmanLayer, GRULayer, LSTMLayer
 from zoo.layers.conv import CausalConv
 from zoo.layers.gates import GLU, BilinearGate, GateKind, Linear, MLPGate, SideGate, make_gate
 from zoo.layers.lru import LRULayer
 from zoo.layers.mamba import MambaLayer
+from zoo.layers.matrix_state import MatrixStateLayer
 from zoo.layers.recurrences import DenseRecurrence, DiagonalRecurrence
+from zoo.layers.rg_lru import RGLRULayer
+from zoo.layers.s5 import S5Layer
 from zoo.layers.stack import Block, GatedLayer, RMSNorm, Stack
 
 __all__ = [
@@ -28,9 +28,12 @@ __all__ = [
     "Linear",
     "MLPGate",
     "MambaLayer",
+    "MatrixStateLayer",
+    "RGLRULayer",
     "RMSNorm",
+    "S5Layer",
     "SideGate",
+    "SoftmaxAttention",
     "Stack",
-"SoftmaxAttention","MatrixStateLayer","RGLRULayer","S5Layer",
     "make_gate",
 ]

@@ -68,10 +68,15 @@ class SoftmaxAttention(SequenceModel):
         q, k = rotate(q, positions), rotate(k, positions)
         # Outside a trace, each new number of visible positions would compile anew.
         if known and (needed == time or isinstance(q, jax.core.Tracer)):  # pyright: ignore[reportAttributeAccessIssue]
-            k, v = (jnp.concatenate([c[: needed - time], x]) for c, x in zip(caches, (k, v), strict=True))
+            k, v = (
+                jnp.concatenate([c[: needed - time], x])
+                for c, x in zip(caches, (k, v), strict=True)
+            )
             caches = [jnp.pad(x, [(0, self.capacity - needed), (0, 0), (0, 0)]) for x in (k, v)]
         else:
-            k, v = caches = [c.at[positions].set(x, mode="drop") for c, x in zip(caches, (k, v), strict=True)]
+            k, v = caches = [
+                c.at[positions].set(x, mode="drop") for c, x in zip(caches, (k, v), strict=True)
+            ]
         visible = jnp.arange(len(k), dtype=jnp.int32)[None, None] <= positions[None, :, None]
         scores = jnp.einsum("thd,shd->hts", q * q.shape[-1] ** -0.5, k)
         ys = jnp.einsum("hts,shd->thd", jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)), v)

@@ -42,7 +42,9 @@ class _CellLayer(SequenceModel):
         return jnp.zeros(self.bias.shape[1], jnp.float32)
 
     def _project(self, xs: Float[Array, "time in"]) -> tuple[Float[Array, "time hidden"], ...]:
-        return tuple(project(xs, w) + b[None] for w, b in zip(self.input_weight, self.bias, strict=True))
+        return tuple(
+            project(xs, w) + b[None] for w, b in zip(self.input_weight, self.bias, strict=True)
+        )
 
 
 def _lstm(state: Arrays, x: Arrays, h: Arrays) -> Arrays:

@@ -136,7 +136,10 @@ class MatrixStateLayer(SequenceModel):
             windows, qkv = zip(*map(CausalConv.scan, self.convs, windows, qkv), strict=True)
         if self.rule != "gla":
             qkv = [jax.nn.silu(x) for x in qkv]
-        q, k = (jnp.broadcast_to(x.reshape(time, -1, key_size), (time, heads, key_size)) for x in qkv[:2])
+        q, k = (
+            jnp.broadcast_to(x.reshape(time, -1, key_size), (time, heads, key_size))
+            for x in qkv[:2]
+        )
         written = v = qkv[2].reshape(time, heads, -1)
         if self.rule == "gla":
             q = q * key_size**-0.5

@@ -10,4 +10,19 @@ from zoo.models.rg_lru import RGLRU
 from zoo.models.s5 import S5
 from zoo.models.transformer import Transformer
 
-__all__ = ["GRU", "LRU", "LSTM", "Elman", "GatedRNN", "LinearAttention", "Mamba", "GLA", "DeltaNet", "GatedDeltaNet", "Mamba2", "RGLRU", "S5", "Transformer"]
+__all__ = [
+    "GLA",
+    "GRU",
+    "LRU",
+    "LSTM",
+    "RGLRU",
+    "S5",
+    "DeltaNet",
+    "Elman",
+    "GatedDeltaNet",
+    "GatedRNN",
+    "LinearAttention",
+    "Mamba",
+    "Mamba2",
+    "Transformer",
+]

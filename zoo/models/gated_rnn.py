@@ -101,7 +101,12 @@ class GatedRNN(SequenceModel):
             after = SideGate(in_size + 1, hidden_size, key=keys[1])
         else:
             after = make_gate(output_gate, hidden_size, gate_size, key=keys[1])
-        before, after = jax.tree.map(lambda weight: _INITIAL_SCALE * weight, (before, after))
+        before, after = (
+            jax.tree.map(lambda weight: _INITIAL_SCALE * weight, gate)
+            if isinstance(gate, BilinearGate | SideGate)
+            else gate
+            for gate in (before, after)
+        )
         make_recurrence = DiagonalRecurrence if recurrence == "diagonal" else DenseRecurrence
         self.body = GatedLayer(before, make_recurrence(hidden_size, key=keys[2]), after)
         self.readout = Linear(gate_size, out_size, key=keys[3])
@@ -151,7 +156,9 @@ class GatedRNN(SequenceModel):
         in_size, kind = weights.in_gate.shape[1] - 1, "side" if weights.side else "bilinear"
         blank = jax.eval_shape(lambda: cls(in_size, 1, key=jax.random.key(0), output_gate=kind))
         arrays = (weights.in_gate, weights.in_value, weights.nu, *outputs, weights.readout)
-        return jax.tree.structure(blank).unflatten(jnp.asarray(np.asarray(a, dtype)) for a in arrays)
+        return jax.tree.structure(blank).unflatten(
+            jnp.asarray(np.asarray(a, dtype)) for a in arrays
+        )
 
     def shrink(self, inputs: Float[ArrayLike, "batch time in"], tolerance: float) -> "GatedRNN":
         """This network without the units that are dead or redundant on these inputs.

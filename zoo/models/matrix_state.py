@@ -42,7 +42,15 @@ class _MatrixStack(Stack):
         super().__init__(
             in_size,
             out_size,
-            lambda key: MatrixStateLayer(hidden_size, self._rule, key=key, heads=heads, state_size=state_size, expand=expand, conv_size=conv_size),
+            lambda key: MatrixStateLayer(
+                hidden_size,
+                self._rule,
+                key=key,
+                heads=heads,
+                state_size=state_size,
+                expand=expand,
+                conv_size=conv_size,
+            ),
             key=key,
             hidden_size=hidden_size,
             layers=layers,

@@ -7,4 +7,13 @@ from zoo.ops.method import ScanMethod, scan_method
 from zoo.ops.project import project
 from zoo.ops.selective import selective_scan
 
-__all__ = ["ScanMethod", "cell_scan", "complex_recurrence", "linear_recurrence", "matrix_recurrence", "project", "scan_method", "selective_scan"]
+__all__ = [
+    "ScanMethod",
+    "cell_scan",
+    "complex_recurrence",
+    "linear_recurrence",
+    "matrix_recurrence",
+    "project",
+    "scan_method",
+    "selective_scan",
+]

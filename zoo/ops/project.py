@@ -16,7 +16,9 @@ from jaxtyping import Array, ArrayLike, Float
 from zoo.ops.method import current_platform
 
 
-def project(x: Float[ArrayLike, "*batch in"], weight: Float[Array, "out in"]) -> Float[Array, "..."]:
+def project(
+    x: Float[ArrayLike, "*batch in"], weight: Float[Array, "out in"]
+) -> Float[Array, "..."]:
     """`x @ weight.T`, with a faster gradient on CPU."""
     x = jnp.asarray(x)
     sharded = not jax.sharding.get_abstract_mesh().empty

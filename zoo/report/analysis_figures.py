@@ -76,7 +76,10 @@ def _decays(original: GatedWeights, pruned: GatedWeights, title: str) -> Figure:
     decay, kept = original.decay[order], np.isin(original.nu[order], pruned.nu)
     gap = np.maximum(np.minimum(decay, -np.expm1(-np.exp(original.nu[order].clip(max=20)))), 1e-16)
     for panel, values in ((plain, decay), (near, gap)):
-        for chosen, style in ((~kept, {"color": "0.75", "label": "pruned"}), (kept, {"label": "kept"})):
+        for chosen, style in (
+            (~kept, {"color": "0.75", "label": "pruned"}),
+            (kept, {"label": "kept"}),
+        ):
             if chosen.any():
                 panel.plot(np.flatnonzero(chosen), values[chosen], "o", markersize=4, **style)
     plain.set(xlabel="hidden unit, sorted", ylabel="λ", ylim=(-0.05, 1.05))
@@ -86,7 +89,9 @@ def _decays(original: GatedWeights, pruned: GatedWeights, title: str) -> Figure:
 
 
 def _probes(fits: dict[str, Probe], title: str) -> Figure:
-    figure, axes = new_figure(f"Linear probes on unseen sequences: {title}", 1, len(fits), (3.4, 3.7))
+    figure, axes = new_figure(
+        f"Linear probes on unseen sequences: {title}", 1, len(fits), (3.4, 3.7)
+    )
     for panel, (name, fit) in zip(axes, fits.items(), strict=True):
         shown = np.random.default_rng(0).integers(fit.wanted.size, size=1500)
         panel.axline((0, 0), slope=1, color="0.6", linewidth=1)

@@ -49,14 +49,18 @@ def save_curves(run: RunDirectory) -> None:
     title = f"{record['model']['name']} on {record['task']['name']}\nrecipe {recipe.label}"
     if by_position := record["result"].get("by_position"):
         save(_position_curve(by_position, title), run.path / "loss-by-position.png")
-    save(_learning_curve(record["result"]["seeds"], run.read_metrics(), title), run.path / CURVE_FILE)
+    save(
+        _learning_curve(record["result"]["seeds"], run.read_metrics(), title), run.path / CURVE_FILE
+    )
 
 
 def _position_curve(by_seed: Mapping[str, Any], title: str) -> Figure:
     figure, (axes,) = new_figure(title)
     seeds = list(by_seed.values())
     for index, seed in enumerate(seeds):
-        axes.plot(seed["model"], "o-", color=COLOURS[0], markersize=3, label=None if index else "model")
+        axes.plot(
+            seed["model"], "o-", color=COLOURS[0], markersize=3, label=None if index else "model"
+        )
     for name, colour, dashes in zip(seeds[0]["baselines"], cycle(COLOURS[1:]), cycle(DASHES)):
         curve = np.array([seed["baselines"][name] for seed in seeds], float).mean(0)
         axes.plot(curve, color=colour, linestyle=dashes, label=literal(name))

@@ -73,10 +73,10 @@ class Job:
             yield
 
     def build_task(self, seed: int) -> Task:
-        return _at_once(self._task, key_for(seed, "task"))
+        return at_once(self._task, key_for(seed, "task"))
 
     def build_model(self, seed: int, task: Task) -> SequenceModel:
-        return _at_once(self._model, task.in_size, task.out_size, key_for(seed, "model"))
+        return at_once(self._model, task.in_size, task.out_size, key_for(seed, "model"))
 
     def _task(self, key: PRNGKeyArray) -> Task:
         return self.task.build(key=key, options=self.task_options)
@@ -112,7 +112,9 @@ class Job:
         _require_room(needed, memory)
         leaves = [leaf for leaf in jax.tree.leaves(model) if hasattr(leaf, "dtype")]
         if any(np.issubdtype(leaf.dtype, np.complexfloating) for leaf in leaves):
-            raise ZooError(f"{self.model} has complex weights. Keep real and imaginary parts apart.")
+            raise ZooError(
+                f"{self.model} has complex weights. Keep real and imaginary parts apart."
+            )
         if not (parameters := parameter_count(model)):
             raise ZooError(f"{self.model} has no floating-point array to train.")
         return Footprint(task.in_size, task.out_size, parameters, parameter_count(state), needed)
@@ -139,7 +141,7 @@ _RUN_ONCE = {"xla_backend_optimization_level": 0}
 _UNTRACEABLE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
 
-def _at_once(build: Callable[..., T], *arguments: Any) -> T:
+def at_once(build: Callable[..., T], *arguments: Any) -> T:
     """Build in one compiled call, not one per operation, unless the factory needs real values."""
     try:
         return eqx.filter_jit(build, compiler_options=_RUN_ONCE)(*arguments)
@@ -147,19 +149,18 @@ def _at_once(build: Callable[..., T], *arguments: Any) -> T:
         return build(*arguments)
 
 
-def shapes_of(build: Callable[[PRNGKeyArray], T]) -> T:
+def shapes_of(build: Callable[[PRNGKeyArray], T], seed: int = 0) -> T:
     """What `build(key)` returns, with shapes in place of its arrays."""
     try:
-        return eqx.filter_eval_shape(lambda: build(jax.random.key(0)))
+        return eqx.filter_eval_shape(lambda: build(jax.random.key(seed)))
     except _UNTRACEABLE:
-        built = build(jax.random.key(0))
+        built = build(jax.random.key(seed))
         return eqx.filter_eval_shape(lambda: built)
 
 
 def _try_baselines(task: Task, inputs: Any) -> None:
     for name, baseline in baselines(task).items():
-        if (shape := baseline(inputs).shape)[1:] != (task.out_size,) or shape[0] > len(inputs):
-            expected = (len(inputs), task.out_size)
+        if (shape := baseline(inputs).shape) != (expected := (len(inputs), task.out_size)):
             raise ZooError(f"baseline '{name}' must return shape {expected}, not {shape}.")
 
 

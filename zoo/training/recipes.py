@@ -103,7 +103,7 @@ _TASKS: dict[str, dict[str, Any]] = {
     "icl-functions": {"batch_size": 32},
     **dict.fromkeys(
         ("mqar", "selective-copy", "noisy-recall", "fuzzy-recall"),
-        {"steps": 3000, "batch_size": 32, "lr": 5e-3},
+        {"steps": 3000, "batch_size": 32, "lr": 1.5e-3},
     ),
 }
 
@@ -117,7 +117,9 @@ def _sparse(optimizer: str, steps: int, batch_size: int, **settings: float) -> S
 _SPECIAL: dict[tuple[str, str], tuple[Stage, ...]] = {
     ("gated-rnn", "teacher-student"): (
         _sparse("adam", 10_000, 8, lr=3e-3, floor=0.1, penalty=3e-3, clip=100, shrink=1e-4),
-        _sparse("soap", 8000, 8, lr=3e-3, floor=0.03, penalty=3e-3, final_penalty=3e-4, shrink=3e-4),
+        _sparse(
+            "soap", 8000, 8, lr=3e-3, floor=0.03, penalty=3e-3, final_penalty=3e-4, shrink=3e-4
+        ),
         _sparse("soap", 6980, 8, lr=1e-3, penalty=3e-4, final_penalty=1e-7, shrink=1e-4),
         Stage(SECOND_ORDER, 20, 40),
     ),

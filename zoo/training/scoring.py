@@ -112,7 +112,9 @@ def loss_by_position(model: SequenceModel, task: Task, key: PRNGKeyArray) -> dic
     """The mean loss at each scored position, for a task that has a `position_label`."""
     if not (label := getattr(task, "position_label", None)):
         return None
-    parts = [_position_sums(model, task, _held_out(task, key, np.asarray(i), 64)) for i in range(32)]
+    parts = [
+        _position_sums(model, task, _held_out(task, key, np.asarray(i), 64)) for i in range(32)
+    ]
     curves = {}
     for name, sums in zip(("model", *baselines(task)), zip(*parts, strict=True), strict=True):
         losses, weights = np.sum(sums, axis=0)

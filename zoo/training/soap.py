@@ -54,7 +54,9 @@ def scale_by_soap(
         state = {name: jax.vmap(accumulate)(state[name], grads[name]) for name in grads}
         bases = jax.lax.cond(
             count % refresh == 0,
-            lambda: jax.tree.map(jax.vmap(_eigenbasis), {k: m.covariances for k, m in state.items()}),
+            lambda: jax.tree.map(
+                jax.vmap(_eigenbasis), {k: m.covariances for k, m in state.items()}
+            ),
             lambda: {name: m.bases for name, m in state.items()},
         )
         time = count.astype(jnp.float32) + 1

@@ -86,7 +86,9 @@ def _find(registry: Registry, stored: Mapping[str, Any], given: str | Factory | 
             f"If you trust it, {again}: --{kind} {name}"
         )
     remedy = f"Install {stored['package']}" if stored["package"] else "Register it again"
-    raise ZooError(f"this run needs the {kind} plugin '{name}', which is missing. {remedy}, or {again}.")
+    raise ZooError(
+        f"this run needs the {kind} plugin '{name}', which is missing. {remedy}, or {again}."
+    )
 
 
 def to_checkpoint(progress: Progress) -> Checkpoint:

@@ -1,0 +1,109 @@
+"""The figure and table that each kind of experiment ends in."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.image import imread
+
+from zoo.experiments.paper import Experiment
+from zoo.report.collect import Group, Trial
+from zoo.report.comparisons import Measure, against, side_by_side
+from zoo.report.tables import Table, leaderboard
+
+Reader = Callable[[dict[str, Any]], Any]
+
+_COLUMNS = {
+    "units": (
+        "pruned_hidden_units pruned_output_units memory_units forget_units score_kv score_q "
+        "polynomial_distance is_attention"
+    ),
+    "terms": "pruned_hidden_units leading_terms rest_norm",
+    "probes": "pruned_hidden_units pruned_memory_units score_kv probe_kv",
+}
+_DOTS: dict[str, tuple[str, dict[str, Reader]]] = {
+    "units": (
+        "units, each seed",
+        {
+            "hidden, after pruning": lambda a: a["pruned_hidden_units"],
+            "output, after pruning": lambda a: a["pruned_output_units"],
+            "memory, minimal": lambda a: a["memory_units"],
+            "forget, minimal": lambda a: a["forget_units"],
+        },
+    ),
+    "terms": (
+        "coefficient in output 1, each seed",
+        {
+            **{
+                f"leading term {i + 1}": lambda a, i=i: a["leading_terms"][i]["coefficient"]
+                for i in range(3)
+            },
+            "η*": lambda a: max(term["reference"] for term in a["leading_terms"]),
+            "norm of the rest": lambda a: a["rest_norm"],
+        },
+    ),
+    "probes": (
+        "1 − R² of a probe from the state to Σ v kᵀ, each seed",
+        {"": lambda a: a["probe_kv"]},
+    ),
+}
+
+
+def draw(name: str, experiment: Experiment, groups: Sequence[Group]) -> Figure | None:
+    """The experiment's own figure, if its runs give one."""
+    if experiment.figure == "weights":
+        return _weights(groups)
+    if experiment.figure in _DOTS:
+        label, readers = _DOTS[experiment.figure]
+        return side_by_side(groups, name, {k: _measure(read) for k, read in readers.items()}, label)
+    if experiment.x == "model":
+        return side_by_side(groups, name)
+    minus = "gd" if experiment.figure == "excess" else None
+    return against(groups, experiment.x, name, minus=minus, marked=experiment.needed)
+
+
+def tabulate(experiment: Experiment, groups: Sequence[Group]) -> list[Table]:
+    """What the standard tables do not show: the leaderboard, or each seed's analysis."""
+    if experiment.figure == "leaderboard":
+        return [leaderboard(groups)]
+    if not (keys := _COLUMNS.get(experiment.figure, "").split()):
+        return []
+    rows = [
+        [group.label(), *map(_cell, (t.seed, t.result["eval"]["loss"], *map(t.analysis.get, keys)))]
+        for group in groups
+        for t in group.done
+        if t.analysis
+    ]
+    return [Table("Analysis of each seed", ["model", "seed", "loss", *keys], rows)]
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(f"{term['coefficient']:.5f} {term['term']}" for term in value)
+    return "–" if value is None else f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+def _measure(read: Reader) -> Measure:
+    def value(trial: Trial) -> Any:
+        try:
+            return read(trial.analysis or {})
+        except (TypeError, LookupError):  # The analysis did not apply to this model.
+            return None
+
+    return lambda group: [x for x in map(value, group.done) if x is not None]
+
+
+def _weights(groups: Sequence[Group]) -> Figure | None:
+    """The analysis's two weight figures for the first seed, one above the other."""
+    trial = groups[0].trials[0]
+    files = [
+        trial.run_dir / "analysis" / f"seed-{trial.seed}-{n}.png" for n in ("weights", "minimal")
+    ]
+    if not all(file.exists() for file in files):
+        return None
+    figure = Figure(figsize=(13.5, 9.2))
+    for bottom, file in zip((0.5, 0.0), files, strict=True):
+        panel = figure.add_axes((0, bottom, 1, 0.5))
+        panel.imshow(imread(file))
+        panel.axis("off")
+    return figure

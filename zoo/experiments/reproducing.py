@@ -1,0 +1,83 @@
+"""Running one of the named experiments."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from zoo.errors import ZooError, require_choice
+from zoo.experiments.exhibits import draw, tabulate
+from zoo.experiments.grid import Sweep, listed
+from zoo.experiments.paper import EXPERIMENTS
+from zoo.experiments.sweeping import SweptRun, run_sweep
+from zoo.registry import MODELS, Factory, canonical
+from zoo.report.collect import collect
+from zoo.report.writing import Report, publish
+
+
+def experiment_sweeps(
+    name: str,
+    recipe: str = "fast",
+    models: Sequence[str | Factory] = (),
+    steps: int | None = None,
+    seeds: int | None = None,
+) -> list[Sweep]:
+    """The experiment's sweeps, with further models and any change of budget."""
+    require_choice("experiment", name, EXPERIMENTS)
+    require_choice("recipe", recipe := recipe.lower(), ("fast", "paper"))
+    experiment, sweeps = EXPERIMENTS[name], []
+    for settings in experiment.sweeps:
+        if recipe == "paper":
+            settings = settings | {"recipe": "paper", "steps": None, "batch_size": None}
+            settings = settings | experiment.paper
+        budget = {
+            key: value for key, value in (("steps", steps), ("seeds", seeds)) if value is not None
+        }
+        own = listed("models", settings["models"] or _loadable_models())
+        sweeps.append(Sweep(**settings | budget | {"models": [*own, *models]}))
+    return sweeps
+
+
+def _loadable_models() -> list[str]:
+    """Every registered model that can join a matched comparison, with a warning for the others."""
+    names = []
+    for name in MODELS.names():
+        try:
+            if "hidden_size" not in MODELS.get(name).options:
+                raise ZooError(f"model '{name}' has no option hidden_size to match its size with.")
+            names.append(name)
+        except ZooError as error:
+            warnings.warn(f"{error} It is left out.", stacklevel=2)
+    return names
+
+
+def reproduce(
+    name: str,
+    *,
+    recipe: str = "fast",
+    models: Sequence[str | Factory] = (),
+    steps: int | None = None,
+    seeds: int | None = None,
+    out: str | Path | None = None,
+    **execution: Any,
+) -> tuple[list[SweptRun], Report | None]:
+    """Run an experiment's sweeps, skipping finished runs, and report on them.
+
+    Args:
+        name: One of those that `zoo reproduce` lists.
+        recipe: `fast` for a budget that fits 2 cores, `paper` for the paper's protocol.
+        models: Further models to compare, trained as the others are.
+        steps: Replaces the experiment's.
+        seeds: Replaces the experiment's count of seeds.
+        out: The sweep's folder; `runs/NAME` by default.
+        execution: As for `run_sweep`. A dry run returns no report.
+    """
+    sweeps = experiment_sweeps(name := canonical(name), recipe, models, steps, seeds)
+    experiment = EXPERIMENTS[name]
+    folder = Path(out or Path("runs", experiment.folder or name)).expanduser()
+    runs = run_sweep(sweeps, folder, **execution)
+    if execution.get("dry_run"):
+        return runs, None
+    groups = collect(folder)
+    figures = {name: figure} if (figure := draw(name, experiment, groups)) else {}
+    return runs, publish(groups, name, folder / "report", figures, tabulate(experiment, groups))

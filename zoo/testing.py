@@ -1,0 +1,248 @@
+"""Conformance checks for the authors of models and tasks. `zoo check NAME` runs the same ones."""
+
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from zoo.errors import ZooError
+from zoo.model import SequenceModel
+from zoo.registry import MODELS, TASKS, Entry, Factory
+from zoo.runs.checkpoint import Checkpoint
+from zoo.task import CrossEntropy, baselines, reference, scored_suffix, validate_example
+from zoo.training.job import at_once, blame, shapes_of
+from zoo.training.scoring import position_metrics
+
+__all__ = ["check_model", "check_task"]
+
+_LENGTH, _SPLIT = 13, 2
+
+
+def check_model(model: str | Factory, in_size: int = 5, out_size: int = 3, **options: Any) -> None:
+    """Raise an `AssertionError` that lists each way in which a model breaks its contract."""
+    entry = MODELS.get(model)
+    _raise_any(entry, run_checks(entry, options, (in_size, out_size)))
+
+
+def check_task(task: str | Factory, **options: Any) -> None:
+    """Raise an `AssertionError` that lists each way in which a task breaks its contract."""
+    entry = TASKS.get(task)
+    _raise_any(entry, run_checks(entry, options))
+
+
+def run_checks(
+    entry: Entry, options: Mapping[str, Any], sizes: tuple[int, int] = (5, 3)
+) -> dict[str, str | None]:
+    """What is wrong, or `None`, for each check. If the first fails, the others cannot run."""
+    resolved = entry.resolve(options)
+    if entry.kind == "model":
+        suite: Any = _ModelChecks(
+            lambda key: entry.build(*sizes, key=key, options=resolved), *sizes
+        )
+    else:
+        suite = _TaskChecks(lambda key: entry.build(key=key, options=resolved))
+    problems: dict[str, str | None] = {}
+    for title, check in suite.checks().items():
+        try:
+            with jax.default_matmul_precision("highest"), blame("it"):
+                problems[title] = check()
+        except ZooError as error:
+            problems[title] = str(error).removeprefix("it: ")
+        if next(iter(problems.values())):
+            break
+    return problems
+
+
+def _raise_any(entry: Entry, problems: Mapping[str, str | None]) -> None:
+    if lines := [f"- {title}: {problem}" for title, problem in problems.items() if problem]:
+        raise AssertionError("\n".join([f"{entry} breaks its contract:", *lines]))
+
+
+def _differ(first: Any, second: Any, tolerance: float = 1e-4) -> bool:
+    """Whether any array differs by more than that share of its largest entry."""
+    pairs = zip(
+        *(jax.tree.leaves(eqx.filter(t, eqx.is_array)) for t in (first, second)), strict=True
+    )
+    return not all(
+        np.allclose(a, b, rtol=0, atol=tolerance * np.abs(a).max(initial=0) + 1e-30)
+        for a, b in pairs
+    )
+
+
+def _named(tree: Any, is_bad: Callable[[Any], Any]) -> str:
+    leaves = jax.tree.leaves_with_path(eqx.filter(tree, eqx.is_inexact_array))
+    return ", ".join(jax.tree_util.keystr(path)[1:] for path, leaf in leaves if is_bad(leaf))
+
+
+def _quick(function: Callable[..., Any]) -> Callable[..., Any]:
+    return eqx.filter_jit(function, compiler_options={"xla_backend_optimization_level": 0})  # pyright: ignore[reportCallIssue]
+
+
+class _ModelChecks:
+    def __init__(self, build: Callable[[Any], SequenceModel], in_size: int, out_size: int) -> None:
+        self.build, self.out_size = build, out_size
+        self.batch = np.random.default_rng(0).normal(size=(2, _LENGTH, in_size)).astype(np.float32)
+        self.xs = self.batch[0]
+        self.scan = _quick(lambda model, state, xs: model.scan(state, xs))
+
+    def checks(self) -> dict[str, Callable[[], str | None]]:
+        return {
+            "shapes under jit": self.shapes,
+            "real leaves": self.real_leaves,
+            "causality": self.causality,
+            "split scans": self.split_scans,
+            "vmap": self.vmap,
+            "finite gradients": self.gradients,
+            "save and load": self.save_and_load,
+        }
+
+    def run(self, model: SequenceModel, xs: Any) -> Any:
+        return self.scan(model, model.init_state(), xs)[1]
+
+    def shapes(self) -> str | None:
+        # Noise on every weight, so that one that starts at zero hides no fault.
+        rng = np.random.default_rng(1)
+
+        def shake(leaf: Any) -> Any:
+            noise = 0.02 * rng.normal(size=np.shape(leaf))
+            return jnp.asarray(leaf + noise, leaf.dtype) if eqx.is_inexact_array(leaf) else leaf
+
+        self.model = jax.tree.map(shake, jax.device_get(at_once(self.build, jax.random.key(0))))
+        result = self.scan(self.model, start := self.model.init_state(), self.xs)
+        if not isinstance(result, tuple) or len(result) != 2:
+            return "scan must return the pair (state, outputs)."
+        self.state, self.ys = result
+        if (shape := getattr(self.ys, "shape", None)) != (expected := (_LENGTH, self.out_size)):
+            return (
+                f"scan must return (state, outputs), with outputs of shape {expected}, not {shape}."
+            )
+        before, after = (jax.tree.map(np.shape, state) for state in (start, self.state))
+        if before != after:
+            return f"scan returns a state of shapes {after}, but init_state() has {before}."
+        return None if np.isfinite(self.ys).all() else "the outputs are not finite."
+
+    def real_leaves(self) -> str | None:
+        if names := _named(self.model, np.iscomplexobj):
+            return f"{names} is complex. Keep its real and imaginary parts as two real arrays."
+        return None if _named(self.model, lambda _: True) else "there is no array to train."
+
+    def causality(self) -> str | None:
+        for position in range(_LENGTH - 1, 0, -1):
+            changed = self.xs.copy()
+            changed[position] += 1
+            if _differ(self.ys[:position], np.asarray(self.run(self.model, changed))[:position]):
+                return f"changing the input at position {position} changes an earlier output."
+        return None
+
+    def split_scans(self) -> str | None:
+        state, outputs = self.scan(self.model, self.model.init_state(), self.xs[:_SPLIT])
+        parts = [outputs]
+        for position in range(_SPLIT, _LENGTH):
+            state, outputs = self.scan(self.model, state, self.xs[position : position + 1])
+            parts.append(outputs)
+        if _differ(self.ys, np.concatenate(parts), 1e-3):
+            return (
+                "scanning a sequence in pieces gives other outputs than scanning it whole. scan "
+                "must start from the state it is given, and return all that later outputs need."
+            )
+        if _differ(self.state, state, 1e-3):
+            return "scanning in pieces ends in another state than scanning the sequence whole."
+        return None
+
+    def vmap(self) -> str | None:
+        together = _quick(lambda model, batch: jax.vmap(model)(batch))(self.model, self.batch)
+        if _differ(np.stack([self.run(self.model, xs) for xs in self.batch]), together, 1e-3):
+            return "jax.vmap(model) gives other outputs than one sequence at a time."
+        return None
+
+    def gradients(self) -> str | None:
+        gradient = _quick(eqx.filter_grad(lambda model, xs: jnp.square(model(xs)).mean()))
+        for inputs, xs in (("random", self.xs), ("zero", 0 * self.xs)):
+            if names := _named(gradient(self.model, xs), lambda g: not np.isfinite(g).all()):
+                return f"on {inputs} inputs, the gradient of {names} is not finite."
+        if not _named(gradient(self.model, self.xs), np.any):
+            return "every gradient is zero, so training would change nothing."
+        return None
+
+    def save_and_load(self) -> str | None:
+        with tempfile.TemporaryDirectory() as folder:
+            Checkpoint.of({"model": self.model}, {}).save(path := Path(folder, "model.safetensors"))
+            loaded = Checkpoint.read(path).restore("model", shapes_of(self.build, seed=1))
+        if _differ(self.ys, self.run(loaded, self.xs), 1e-6):
+            return (
+                "a saved and loaded model gives other outputs. Only arrays are saved, so anything "
+                "drawn at random must be an array field, not a number, a closure or a static field."
+            )
+        return None
+
+
+class _TaskChecks:
+    def __init__(self, build: Callable[[Any], Any]) -> None:
+        self.build = build
+
+    def checks(self) -> dict[str, Callable[[], str | None]]:
+        return {
+            "shapes under jit": self.shapes,
+            "values": self.values,
+            "keys": self.keys,
+            "scored suffix": self.suffix,
+            "baselines and reference": self.predictors,
+        }
+
+    def draw(self, task: Any, seed: int) -> Any:
+        # A new function each time, so that the task's Python code runs again.
+        sample = _quick(lambda key: jax.vmap(task.sample)(jax.random.split(key, 32)))
+        return jax.device_get(sample(jax.random.key(seed)))
+
+    def shapes(self) -> None:
+        self.task = at_once(self.build, jax.random.key(0))
+        validate_example(self.task, jax.eval_shape(self.task.sample, jax.random.key(0)))
+        self.batch = self.draw(self.task, 1)
+
+    def values(self) -> str | None:
+        batch = self.batch
+        targets = batch.targets[batch.weights != 0]
+        if not (np.isfinite(batch.inputs).all() and np.isfinite(targets).all()):
+            return "an input or a scored target is not finite."
+        if not (batch.weights >= 0).all() or not batch.weights.any():
+            return "weights must not be negative, and some must be positive."
+        classes = isinstance(self.task.objective, CrossEntropy) and targets.ndim == 1
+        if classes and not 0 <= targets.min() <= targets.max() < self.task.out_size:
+            return f"a target lies outside the classes 0 to {self.task.out_size - 1}."
+        return None
+
+    def keys(self) -> str | None:
+        if _differ(self.batch, self.draw(at_once(self.build, jax.random.key(0)), 1), 0):
+            return "the same keys give other examples. All randomness must come from the keys."
+        if (self.batch.inputs == self.batch.inputs[0]).all():
+            return "every key gives the same inputs. Draw them from the key that sample is given."
+        return None
+
+    def suffix(self) -> str | None:
+        suffix, length = scored_suffix(self.task), self.batch.weights.shape[1]
+        if suffix is not None and not (isinstance(suffix, int) and 1 <= suffix <= length):
+            return f"scored_suffix must be a count from 1 to the length, {length}, not {suffix}."
+        if suffix and self.batch.weights[:, :-suffix].any():
+            return f"scored_suffix is {suffix}, but an earlier position has a weight."
+        return None
+
+    def predictors(self) -> str | None:
+        named = {
+            f"baseline '{name}'": predictor for name, predictor in baselines(self.task).items()
+        }
+        if (layer := reference(self.task)) is not None:
+            named["reference()"] = layer
+        example = jax.tree.map(lambda x: x[0], self.batch)
+        for name, predictor in named.items():
+            outputs = _quick(lambda xs, predictor=predictor: predictor(xs))(example.inputs)
+            if outputs.shape != (expected := (len(example.inputs), self.task.out_size)):
+                return f"{name} must return shape {expected}, not {outputs.shape}."
+            metrics, _ = _quick(position_metrics)(self.task, outputs, example)
+            if not np.isfinite(metrics["loss"]).all():
+                return f"the loss of {name} is not finite."
+        return None
