@@ -2,6 +2,7 @@
 
 Axis names: `time` is the position in a sequence, `in` and `out` are a model's input and output
 features, `width` the features between layers, `hidden` the recurrent units, and `batch` sequences.
+`extended` is `in` plus one, for the constant input.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,5 @@
 """The LSTM, GRU and Elman layers, with PyTorch's equations and gate order."""
 
-from typing import Self
 
 import equinox as eqx
 import jax
@@ -34,7 +33,7 @@ class _CellLayer(SequenceModel):
     def in_size(self) -> int:
         return self.input_weight.shape[2]
 
-    def after(self, matrix: Float[Array, "in raw"]) -> Self:
+    def after(self, matrix: Float[Array, "in raw"]) -> "_CellLayer":
         """The layer that reads `x` as this one reads `matrix @ x`."""
         return eqx.tree_at(lambda layer: layer.input_weight, self, self.input_weight @ matrix)
 

@@ -19,7 +19,7 @@ def random_weight(key: PRNGKeyArray, *shape: int) -> Float[Array, "..."]:
     return jax.random.normal(key, shape) * shape[-1] ** -0.5
 
 
-def with_constant(x: Float[Array, "*batch in"]) -> Float[Array, "*batch in+1"]:
+def with_constant(x: Float[Array, "*batch in"]) -> Float[Array, "*batch extended"]:
     """`[x; 1]`: the last column of a matrix applied to this is a bias."""
     return jnp.concatenate([x, jnp.ones_like(x[..., :1])], axis=-1)
 

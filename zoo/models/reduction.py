@@ -19,8 +19,8 @@ class GatedWeights:
     state `h`; with `side` it is `[x; 1]`, and `out_value` selects hidden unit `g`.
     """
 
-    in_gate: Float[np.ndarray, "hidden in+1"]
-    in_value: Float[np.ndarray, "hidden in+1"]
+    in_gate: Float[np.ndarray, "hidden extended"]
+    in_value: Float[np.ndarray, "hidden extended"]
     nu: Float[np.ndarray, " hidden"]
     out_gate: Float[np.ndarray, "gates read"]
     out_value: Float[np.ndarray, "gates hidden"]
@@ -31,7 +31,7 @@ class GatedWeights:
     def decay(self) -> Float[np.ndarray, " hidden"]:
         return np.exp(-np.exp(np.minimum(self.nu, 20.0)))
 
-    def input_forms(self) -> Float[np.ndarray, "hidden in+1 in+1"]:
+    def input_forms(self) -> Float[np.ndarray, "hidden extended extended"]:
         """The symmetric quadratic form in `[x; 1]` that each hidden unit adds up."""
         forms = np.einsum("hi,hj->hij", self.in_gate, self.in_value)
         return (forms + forms.transpose(0, 2, 1)) / 2
@@ -76,7 +76,7 @@ class GatedWeights:
         )
 
 
-def _extend(inputs: Inputs) -> Float[np.ndarray, "batch time in+1"]:
+def _extend(inputs: Inputs) -> Float[np.ndarray, "batch time extended"]:
     return np.concatenate([inputs, np.ones((*inputs.shape[:2], 1))], axis=-1)
 
 

@@ -19,11 +19,11 @@ Parts = tuple[Array, ...]
 @typed
 def linear_recurrence(
     decay: Inexact[ArrayLike, "..."],
-    inputs: Inexact[ArrayLike, "time *hidden"],
+    inputs: Inexact[ArrayLike, " time *hidden"],
     state: Inexact[ArrayLike, "*hidden"] | None = None,
     *,
     method: ScanMethod = "auto",
-) -> tuple[Inexact[Array, "*hidden"], Inexact[Array, "time *hidden"]]:
+) -> tuple[Inexact[Array, "*hidden"], Inexact[Array, " time *hidden"]]:
     """Run `h_t = decay_t ⊙ h_{t-1} + inputs_t`, real or complex, in at least float32.
 
     Nothing is divided by a decay, so 0, 1 and negative values are all safe.
@@ -49,7 +49,7 @@ def linear_recurrence(
 @typed
 def complex_recurrence(
     decay: tuple[Float[Array, "*decay"], Float[Array, "*decay"]],
-    inputs: tuple[Float[Array, "time *hidden"], Float[Array, "time *hidden"]],
+    inputs: tuple[Float[Array, " time *hidden"], Float[Array, " time *hidden"]],
     state: tuple[Float[Array, "*hidden"], Float[Array, "*hidden"]],
     *,
     method: ScanMethod = "auto",

@@ -23,7 +23,7 @@ def matrix_recurrence(
     value: Float[Array, "time values"],
     state: Float[Array, "keys values"],
     *,
-    log_decay: Float[Array, "time #keys"] | None = None,
+    log_decay: Float[Array, " time #keys"] | None = None,
     beta: Float[Array, " time"] | None = None,
     method: ScanMethod = "auto",
 ) -> tuple[Float[Array, "keys values"], Float[Array, "time values"]]:

@@ -1,0 +1,64 @@
+"""Tests run with every annotation checked and no implicit rank promotion."""
+
+import os
+import signal
+import sys
+import warnings
+from types import SimpleNamespace
+
+import pytest
+from jaxtyping import install_import_hook
+
+# Tests spend their time compiling, not running.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import jax
+
+import zoo._typing
+
+install_import_hook(["zoo", "zoo_tasks"], "zoo._typing.checker")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+import zoo.cli  # noqa: E402
+import zoo.registry  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """One cache for this session's processes, and none in the user's home."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ["XDG_CACHE_HOME"] = str(shared)
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(shared / "compiled")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def own_registry(monkeypatch):
+    """What a test registers is gone after it."""
+    for registry in (zoo.registry.MODELS, zoo.registry.TASKS):
+        monkeypatch.setattr(registry, "_registered", {})
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Run the command line in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["zoo", *map(str, arguments)])
+        with warnings.catch_warnings(), pytest.raises(SystemExit) as stop:
+            warnings.simplefilter("default", UserWarning)
+            zoo.cli.main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=stop.value.code, out=out, err=err)
+
+    return run

@@ -1,0 +1,214 @@
+"""Every built-in model as plain NumPy, one position at a time, from its equations."""
+
+import numpy as np
+
+from zoo import layers, models
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def silu(x):
+    return x * sigmoid(x)
+
+
+def softplus(x):
+    return np.log1p(np.exp(x))
+
+
+def gelu(x):
+    return 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+
+def linear(p, x):
+    return p.weight @ x + (0 if p.bias is None else p.bias)
+
+
+def rms(p, x):
+    return x if p is None else p.scale * x / np.sqrt(np.mean(x**2) + 1e-6)
+
+
+def gate(p, x):
+    match p:
+        case None:
+            return x
+        case layers.Linear():
+            return linear(p, x)
+        case layers.BilinearGate():
+            return (p.gate @ x) * (p.value @ x)
+        case layers.GLU():
+            return sigmoid(p.gate @ x) * (p.value @ x)
+    return linear(p.second, gelu(linear(p.first, x)))
+
+
+def conv(p, xs):
+    lags = range(len(p.kernel))
+    return [p.bias + sum(p.kernel[-1 - k] * xs[t - k] for k in lags if k <= t) for t in range(len(xs))]
+
+
+def diagonal(p, xs):
+    h = 0
+    for x in xs:
+        yield (h := np.exp(-np.exp(p.nu)) * h + x)
+
+
+def dense(p, xs):
+    h = np.zeros(len(xs[0]))
+    for x in xs:
+        yield (h := p.scaled_matrix @ h / len(h) + x)
+
+
+def lru(p, xs):
+    h = 0
+    for x in xs:
+        decay = np.exp(-np.exp(p.nu) + 1j * np.exp(p.theta))
+        h = decay * h + np.exp(p.log_gamma) * ((p.b_real + 1j * p.b_imag) @ x)
+        yield ((p.c_real + 1j * p.c_imag) @ h).real + p.d * x
+
+
+def lstm(p, xs):
+    h = c = np.zeros(p.bias.shape[1])
+    for x in xs:
+        i, f, g, o = p.input_weight @ x + p.hidden_weight @ h + p.bias
+        c = sigmoid(f) * c + sigmoid(i) * np.tanh(g)
+        yield (h := sigmoid(o) * np.tanh(c))
+
+
+def gru(p, xs):
+    h = np.zeros(p.bias.shape[1])
+    for x in xs:
+        (xr, xz, xn), (hr, hz, hn) = p.input_weight @ x + p.bias, p.hidden_weight @ h
+        r, z = sigmoid(xr + hr), sigmoid(xz + hz)
+        yield (h := (1 - z) * np.tanh(xn + r * (hn + p.candidate_bias)) + z * h)
+
+
+def elman(p, xs):
+    h = np.zeros(p.bias.shape[1])
+    for x in xs:
+        yield (h := np.tanh(p.input_weight[0] @ x + p.hidden_weight[0] @ h + p.bias[0]))
+
+
+def mamba(p, xs):
+    h = 0
+    for x, u in zip(xs, conv(p.conv, [linear(p.to_inner, x) for x in xs]), strict=True):
+        u = silu(u)
+        delta = softplus(linear(p.dt_up, linear(p.dt_down, u)) + p.dt_bias)
+        h = np.exp(-np.exp(p.a_log) * delta) * h + np.outer(linear(p.to_b, u), delta * u)
+        yield linear(p.to_out, (linear(p.to_c, u) @ h + p.d * u) * silu(linear(p.to_side, x)))
+
+
+def rg_lru(p, xs):
+    h = 0
+    for x, u in zip(xs, conv(p.conv, [linear(p.to_inner, x) for x in xs]), strict=True):
+        a = sigmoid(p.logit) ** (8 * sigmoid(linear(p.recurrence_gate, u)))
+        h = a * h + np.sqrt(1 - a**2) * sigmoid(linear(p.input_gate, u)) * u
+        yield linear(p.to_out, h * gelu(linear(p.to_side, x)))
+
+
+def s5(p, xs):
+    h, rate = 0, -np.exp(p.nu) + 1j * p.omega
+    decay = np.exp(rate * np.exp(p.log_dt))
+    for x in xs:
+        h = decay * h + (decay - 1) / rate * ((p.b_real + 1j * p.b_imag) @ x)
+        yield gelu(2 * ((p.c_real + 1j * p.c_imag) @ h).real + p.d * x)
+
+
+def softmax_attention(p, xs):
+    def turned(x, t):
+        half = len(x) // 2
+        z = (x[:half] + 1j * x[half:]) * np.exp(1j * t / 10_000 ** (np.arange(half) / half))
+        return np.concatenate([z.real, z.imag])
+
+    q, k, v = (np.array([linear(w, x).reshape(p.heads, -1) for x in xs]) for w in p.to_qkv)
+    for t in range(len(xs)):
+        heads = []
+        for n in range(p.heads):
+            scores = np.array([turned(q[t, n], t) @ turned(k[s, n], s) for s in range(t + 1)])
+            weights = np.exp(scores / np.sqrt(q.shape[2]))
+            heads.append(weights @ v[: t + 1, n] / weights.sum())
+        yield linear(p.to_out, np.concatenate(heads))
+
+
+def matrix_state(p, xs):
+    heads, size, _ = p.shape
+    streams = [[linear(w, x) for x in xs] for w in p.to_qkv]
+    streams = [conv(c, s) for c, s in zip(p.convs, streams, strict=True)] if p.convs else streams
+    state = np.zeros(p.shape)
+    for x, *qkv in zip(xs, *streams, strict=True):
+        qs, ks, vs = qkv if p.rule == "gla" else map(silu, qkv)
+        outputs = []
+        for n, v in enumerate(vs.reshape(heads, -1)):
+            q, k = (z if p.rule == "mamba2" else z.reshape(heads, size)[n] for z in (qs, ks))
+            if p.rule in ("mamba2", "gated-deltanet"):
+                delta = softplus(linear(p.decay.to_step, x) + p.decay.dt_bias)[n]
+                state[n] *= np.exp(-delta * np.exp(p.decay.a_log[n]))
+            if p.rule == "gla":
+                alpha = sigmoid(linear(p.decay.up, linear(p.decay.down, x))) ** (1 / 16)
+                state[n] = np.diag(alpha.reshape(heads, size)[n]) @ state[n] + np.outer(k, v)
+                outputs.append(rms(p.norm, q @ state[n] / np.sqrt(size)))
+            elif p.rule == "mamba2":
+                state[n] += delta * np.outer(k, v)
+                outputs.append(q @ state[n] + p.d[n] * v)
+            else:
+                q, k = (z / np.sqrt(z @ z + 1e-6) for z in (q, k))
+                beta = sigmoid(linear(p.to_beta, x))[n]
+                state[n] = (np.eye(size) - beta * np.outer(k, k)) @ state[n] + beta * np.outer(k, v)
+                outputs.append(rms(p.norm, q @ state[n]))
+        y = np.concatenate(outputs) * (1 if p.rule == "deltanet" else silu(linear(p.to_side, x)))
+        yield linear(p.to_out, rms(p.norm, y) if p.rule == "mamba2" else y)
+
+
+def linear_attention(p, xs):
+    for t, x in enumerate(xs):
+        heads = list(zip(p.value, p.key, p.query, strict=True))
+        yield sum((v @ s) * ((k @ s) @ (q @ x)) for v, k, q in heads for s in xs[: t + 1])
+
+
+def feed_forward(p, xs):
+    return (linear(p.down, gelu(linear(p.up, x))) for x in xs)
+
+
+def gated_layer(p, xs):
+    for x, h in zip(xs, run(p.recurrence, [gate(p.input_gate, x) for x in xs]), strict=True):
+        side = isinstance(p.output_gate, layers.SideGate)
+        yield (p.output_gate.weight @ x) * h if side else gate(p.output_gate, h)
+
+
+def gated_rnn(p, xs):
+    if p.readout is None:
+        return run(p.body, xs)
+    return (linear(p.readout, g) for g in run(p.body, [np.append(x, 1) for x in xs]))
+
+
+def stack(p, xs):
+    hs = np.array([linear(p.embedding, np.append(x, 1)) for x in xs])
+    for block in p.blocks:
+        hs = run(block.layer, [rms(block.norm, h) for h in hs]) + block.skip * hs
+    return (linear(p.readout, rms(p.norm, h)) for h in hs)
+
+
+EQUATIONS = {
+    layers.DiagonalRecurrence: diagonal,
+    layers.DenseRecurrence: dense,
+    layers.LRULayer: lru,
+    layers.LSTMLayer: lstm,
+    layers.GRULayer: gru,
+    layers.ElmanLayer: elman,
+    layers.MambaLayer: mamba,
+    layers.RGLRULayer: rg_lru,
+    layers.S5Layer: s5,
+    layers.SoftmaxAttention: softmax_attention,
+    layers.MatrixStateLayer: matrix_state,
+    layers.stack.FeedForward: feed_forward,
+    layers.GatedLayer: gated_layer,
+    layers.Stack: stack,
+    models.GatedRNN: gated_rnn,
+    models.LinearAttention: linear_attention,
+}
+
+
+def run(model, xs):
+    """The outputs of a model whose leaves are NumPy arrays."""
+    (equation,) = (f for kind, f in EQUATIONS.items() if isinstance(model, kind))
+    return np.array(list(equation(model, xs)))

@@ -1,0 +1,171 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import assert_close, on_jax
+
+from zoo import ops
+from zoo.ops.method import choose_method
+
+METHODS = ["sequential", "associative", "chunked"]
+every_method = pytest.mark.parametrize("method", METHODS)
+
+
+def run(method, *arrays):
+    return jax.jit(lambda *a: ops.linear_recurrence(*a, method=method))(*map(np.array, arrays))
+
+
+def agree(fast, slow, arguments):
+    """Values against a NumPy loop, and both modes of derivative against its differences."""
+    rng = np.random.default_rng(1)
+    wanted = slow(*arguments)
+    weights, direction = (jax.tree.map(lambda x: rng.normal(size=x.shape), t) for t in (wanted, arguments))
+
+    def scalar(outputs):
+        pairs = zip(jax.tree.leaves(outputs), jax.tree.leaves(weights), strict=True)
+        return sum((o.real * w + 0.5 * o.imag * w).sum() for o, w in pairs)
+
+    def moved(by):
+        return scalar(slow(*jax.tree.map(lambda x, d: x + by * d, arguments, direction)))
+
+    @jax.jit
+    def ours(arguments):
+        outputs, tangent = jax.jvp(fast, arguments, direction)
+        return outputs, scalar(tangent), jax.grad(lambda a: scalar(fast(*a)))(arguments)
+
+    found, forward, gradient = ours(arguments)
+    backward = sum(np.vdot(g, d) for g, d in zip(*map(jax.tree.leaves, (gradient, direction)), strict=True))
+    assert_close(found, wanted, 1e-11)
+    np.testing.assert_allclose([forward, backward], (moved(1e-6) - moved(-1e-6)) / 2e-6, rtol=1e-6)
+
+
+def loop(decay, inputs, h):
+    states = []
+    for a, u in zip(np.broadcast_to(decay, inputs.shape), inputs, strict=True):
+        states.append(h := a * h + u)
+    return h, np.array(states)
+
+
+@every_method
+def test_known_values(method):
+    inputs = np.arange(1.0, 6)
+    np.testing.assert_allclose(run(method, 0.5, inputs)[1], [1, 2.5, 4.25, 6.125, 8.0625])
+    for last in (lambda r: r[0], lambda r: r[1][-1]):
+        assert jax.grad(lambda a, last=last: last(ops.linear_recurrence(a, inputs, method=method)))(0.5) == 9
+    np.testing.assert_allclose(run(method, 0.5, [1.0, 1.0], 4.0)[1], [3, 2.5])
+
+
+@every_method
+@pytest.mark.parametrize("varying", [False, True])
+def test_decays_of_zero_and_one(method, varying):
+    inputs = np.array([1, 2, 3], np.float32)
+
+    def total(log_decay):
+        decay = jnp.full(3 if varying else (), jnp.exp(log_decay))
+        final, states = ops.linear_recurrence(decay, inputs, method=method)
+        return final + states.sum(), (final, states)
+
+    for log_decay, wanted in ((-200.0, [1, 2, 3]), (0.0, [1, 3, 6])):
+        gradient, (final, states) = jax.jit(jax.grad(total, has_aux=True))(log_decay)
+        assert np.isfinite(gradient) and states.tolist() == wanted and final == wanted[-1]
+
+
+@every_method
+@pytest.mark.parametrize(
+    ("length", "varying", "is_complex"),
+    [(1, 0, 1), (1, 1, 0), (2, 0, 0), (3, 1, 1), (13, 0, 1), (63, 1, 0), (65, 0, 0)],
+)
+def test_linear_recurrence_matches_a_loop(x64, method, length, varying, is_complex):
+    rng = np.random.default_rng(length)
+    shapes = [(length, 3) if varying else (3,), (length, 3), (3,)]
+    parts = tuple(rng.uniform(-0.7, 0.7, (2, *shape)) for shape in shapes)
+
+    def join(arrays):
+        return [x[0] + 1j * x[1] if is_complex else x[0] for x in arrays]
+
+    agree(lambda *a: ops.linear_recurrence(*join(a), method=method), lambda *a: loop(*join(a)), parts)
+
+
+def test_many_chunks_with_a_partial_last_one(x64):
+    inputs = np.random.default_rng(0).normal(size=(601, 2))
+    assert_close(run("chunked", [0.99, -0.9], inputs), loop([0.99, -0.9], inputs, 0), 1e-11)
+
+
+@every_method
+@pytest.mark.parametrize("length", [3, 65])
+def test_selective_scan_matches_a_loop(x64, method, length):
+    def slow(xs, deltas, a, bs, cs, h):
+        ys = []
+        for x, delta, b, c in zip(xs, deltas, bs, cs, strict=True):
+            h = np.exp(delta * a) * h + np.outer(b, delta * x)
+            ys.append(c @ h)
+        return h, np.array(ys)
+
+    rng = np.random.default_rng(0)
+    x, delta, b, c = (rng.uniform(0.1, 1, (length, size)) for size in (4, 4, 3, 3))
+    arguments = (x, delta, -rng.uniform(size=(3, 4)), b, c, rng.normal(size=(3, 4)))
+    agree(lambda *a: ops.selective_scan(*a, method=method), slow, arguments)
+
+
+@pytest.mark.parametrize(("method", "length"), [("sequential", 3), ("chunked", 65)])
+@pytest.mark.parametrize(("channels", "delta"), [(0, False), (0, True), (1, True), (3, False), (3, True)])
+def test_matrix_recurrence_matches_a_loop(x64, method, length, channels, delta):
+    def slow(qs, ks, vs, state, log_decays, betas):
+        ys = []
+        for q, k, v, log_decay, beta in zip(qs, ks, vs, log_decays, betas, strict=True):
+            state = np.exp(log_decay)[:, None] * state if channels else state
+            state = state + np.outer(k, beta * (v - k @ state) if delta else v)
+            ys.append(q @ state)
+        return state, np.array(ys)
+
+    def fast(q, k, v, state, log_decay, beta):
+        extras = {"log_decay": log_decay if channels else None, "beta": beta if delta else None}
+        return ops.matrix_recurrence(q, k, v, state, method=method, **extras)
+
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.uniform(-0.5, 0.5, (length, size)) for size in (3, 3, 2))
+    log_decay = -rng.uniform(size=(length, channels or 1))
+    log_decay[1] = -200
+    agree(fast, slow, (q, k, v, rng.normal(size=(3, 2)), log_decay, rng.uniform(size=length)))
+
+
+def test_the_matrix_op_keeps_no_state_per_position():
+    def outputs(q, k, v, log_decay, beta):
+        return ops.matrix_recurrence(q, k, v, jnp.zeros((128, 128)), log_decay=log_decay, beta=beta)
+
+    for channels in (1, 128):
+        shapes = [(1024, 128)] * 3 + [(1024, channels), (1024,)]
+        arguments = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+        kept = jax.eval_shape(lambda *a: jax.vjp(outputs, *a)[1], *arguments)
+        assert sum(x.size for x in jax.tree.leaves(kept)) < 1024 * 128 * 128 / 4
+
+
+@pytest.mark.parametrize("axes", [(0, None), (1, None), (2, None), (0, 0), (None, 0)])
+def test_project_is_a_matrix_product_under_every_transformation(axes):
+    rng = np.random.default_rng(0)
+    x, w = on_jax(tuple(rng.normal(size=(3,) * (2 + (axis is not None))) for axis in axes))
+
+    def results(f):
+        batched = jax.vmap(f, axes)
+        inner = jax.vmap(jax.grad(lambda x, w: jnp.sin(f(x, w)).sum(), (0, 1)), axes)
+        outer = jax.grad(lambda x, w: jnp.sin(batched(x, w)).sum(), (0, 1))
+        return jax.jit(lambda x, w: (jax.jvp(batched, (x, w), (x, w)), inner(x, w), outer(x, w)))(x, w)
+
+    assert_close(results(ops.project), results(lambda x, w: x @ w.T), 1e-5)
+
+
+def test_the_method_follows_platform_length_and_override():
+    assert choose_method("auto", 10_000, "cpu") == "sequential"
+    assert [choose_method("auto", n, "gpu") for n in (2, 512, 16_384)] == METHODS
+    states = jax.jit(lambda xs: ops.linear_recurrence(0.5, xs)[1])
+    with ops.scan_method("sequential"):
+        assert "while" in states.lower(np.ones(8)).as_text()
+    with ops.scan_method("associative"):
+        assert "while" not in states.lower(np.ones(8)).as_text()
+    with pytest.raises(ValueError, match="Did you mean 'chunked'"):
+        ops.scan_method("chunk")
+
+
+def test_a_decay_of_the_wrong_shape_is_refused():
+    with pytest.raises(TypeError, match=r"'decay' must have shape \(3,\) or \(5, 3\), but has \(5,\)"):
+        ops.linear_recurrence(np.ones(5), np.ones((5, 3)))
