@@ -44,7 +44,9 @@ def gate(p, x):
 
 def conv(p, xs):
     lags = range(len(p.kernel))
-    return [p.bias + sum(p.kernel[-1 - k] * xs[t - k] for k in lags if k <= t) for t in range(len(xs))]
+    return [
+        p.bias + sum(p.kernel[-1 - k] * xs[t - k] for k in lags if k <= t) for t in range(len(xs))
+    ]
 
 
 def diagonal(p, xs):

@@ -46,7 +46,9 @@ def test_constructions_are_exact(form, seed):
 
 def test_unit_counts():
     rng = np.random.default_rng(0)
-    counts = [len(analysis.attention_to_rnn(attention(rng, 4), form).init_state()) for form in FORMS]
+    counts = [
+        len(analysis.attention_to_rnn(attention(rng, 4), form).init_state()) for form in FORMS
+    ]
     assert counts == [20, 14, 20, 16]
     teacher = zoo.create_task("teacher-student", key=KEY, size=12, rank=6).reference()
     assert len(analysis.attention_to_rnn(teacher, "low-rank").init_state()) == 42
@@ -68,7 +70,9 @@ def test_small_weight_constructions_converge(x64, model, layers):
 def test_the_polynomial_is_the_first_step(x64, name):
     model, x = random_model(name), np.array([0.3, -1.2, 0.7])
     terms = analysis.polynomial_coefficients(on_jax(model))
-    assert_close(sum(c * x[list(m)].prod() for m, c in terms.items()), oracles.run(model, [x])[0], 1e-12)
+    assert_close(
+        sum(c * x[list(m)].prod() for m, c in terms.items()), oracles.run(model, [x])[0], 1e-12
+    )
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +103,9 @@ def disguise(rnn, dead=7):
         out_value=out_value / scale,
         readout=readout / gain,
     )
-    return GatedRNN.from_weights(padded.with_hidden(rng.permutation(units)).with_outputs(rng.permutation(gates)))
+    return GatedRNN.from_weights(
+        padded.with_hidden(rng.permutation(units)).with_outputs(rng.permutation(gates))
+    )
 
 
 @pytest.mark.parametrize(("form", "pruned"), [("symmetric", 14), ("plain", 20)])
@@ -148,7 +154,9 @@ def test_the_analysis_can_say_no(task):
     other = zoo.create_task("teacher-student", key=jax.random.key(1)).reference()
     leaky = eqx.tree_at(lambda m: m.body.recurrence.nu, exact, replace_fn=lambda nu: nu.clip(-7))
     untrained = zoo.create_model("gated-rnn", 4, 4, key=KEY, hidden_size=14, gate_size=16)
-    found = [analysis.analyze(m, task) for m in (untrained, analysis.attention_to_rnn(other), leaky)]
+    found = [
+        analysis.analyze(m, task) for m in (untrained, analysis.attention_to_rnn(other), leaky)
+    ]
     assert [(f.is_attention, f.verdict[:3]) for f in found] == [(False, "No,")] * 3
     # The scores cannot tell teachers apart, and the polynomial cannot see λ.
     assert found[1].score_kv < 1e-10 and found[2].polynomial_distance < 1e-5

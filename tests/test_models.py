@@ -30,12 +30,18 @@ def test_values_and_gradients_match_a_numpy_loop(x64, name, options):
     weights = rng.normal(size=(len(XS), 2))
 
     def moved(by):
-        return (oracles.run(jax.tree.map(lambda w, d: w + by * d, model, direction), XS) * weights).sum()
+        return (
+            oracles.run(jax.tree.map(lambda w, d: w + by * d, model, direction), XS) * weights
+        ).sum()
 
     @jax.jit
     def ours(model):
         outputs, tangent = jax.jvp(lambda m: m(XS), (model,), (direction,))
-        return outputs, tangent, jax.grad(lambda m: (jax.vmap(m)(XS[None]) * weights[None]).sum())(model)
+        return (
+            outputs,
+            tangent,
+            jax.grad(lambda m: (jax.vmap(m)(XS[None]) * weights[None]).sum())(model),
+        )
 
     with jax.numpy_dtype_promotion("strict"):
         outputs, tangent, gradient = ours(model)
@@ -100,7 +106,7 @@ def test_bad_arrays_are_named_with_both_shapes(name):
         model.step(state, np.ones(4))
     with pytest.raises(TypeError, match=r"'state'.*\(99,\)"):
         model.scan(np.ones(99), np.ones((5, 3)))
-    with pytest.raises(zoo.ZooError, match="hidden_size.*positive"):
+    with pytest.raises(zoo.ZooError, match=r"hidden_size.*positive"):
         zoo.create_model(name, 3, 2, key=KEY, hidden_size=0)
 
 
@@ -127,11 +133,17 @@ def test_lru_impulse_response():
 
 def test_the_lru_normaliser_survives_decays_near_one():
     assert np.exp(log_normaliser(jnp.array([-20.0]))[0]) == pytest.approx(6.42e-5, rel=1e-3)
-    assert np.isfinite(jax.grad(lambda nu: log_normaliser(nu).sum())(jnp.linspace(-30, 10, 41))).all()
+    assert np.isfinite(
+        jax.grad(lambda nu: log_normaliser(nu).sum())(jnp.linspace(-30, 10, 41))
+    ).all()
 
 
 def test_mamba_starts_with_its_step_sizes_in_range():
-    layer = zoo.create_model("mamba", 3, 2, key=KEY, dt_min=0.002, dt_max=0.05).blocks[0].layer.recurrence
+    layer = (
+        zoo.create_model("mamba", 3, 2, key=KEY, dt_min=0.002, dt_max=0.05)
+        .blocks[0]
+        .layer.recurrence
+    )
     steps = oracles.softplus(np.asarray(layer.dt_bias))
     assert 0.002 <= steps.min() < 0.004 and 0.025 < steps.max() <= 0.05
     np.testing.assert_allclose(np.exp(layer.a_log[:, 0]), np.arange(1, 17), rtol=1e-5)
@@ -156,7 +168,11 @@ def test_mlp_gates_match_the_parameter_count_of_what_they_replace():
 
 @pytest.mark.parametrize(
     ("name", "marked"),
-    [("gated-rnn", {"nu"}), ("lru", {"nu", "theta", "log_gamma"}), ("mamba", {"a_log", "dt_bias", "d"})],
+    [
+        ("gated-rnn", {"nu"}),
+        ("lru", {"nu", "theta", "log_gamma"}),
+        ("mamba", {"a_log", "dt_bias", "d"}),
+    ],
 )
 def test_recurrence_parameters_are_marked(name, marked):
     leaves = jax.tree.leaves_with_path(recurrent_mask(random_model(name)))
@@ -165,7 +181,7 @@ def test_recurrence_parameters_are_marked(name, marked):
 
 def test_a_full_attention_cache_is_an_error_or_nan():
     model = on_jax(random_model("transformer", dtype=np.float32, capacity=4))
-    with pytest.raises(zoo.ZooError, match="5 positions do not fit.*capacity is 4"):
+    with pytest.raises(zoo.ZooError, match=r"5 positions do not fit.*capacity is 4"):
         jax.eval_shape(model, XS[:5])
     state, _ = model.scan(model.init_state(), XS[:3])
     with pytest.raises(zoo.ZooError, match="5 positions"):

@@ -19,7 +19,9 @@ def agree(fast, slow, arguments):
     """Values against a NumPy loop, and both modes of derivative against its differences."""
     rng = np.random.default_rng(1)
     wanted = slow(*arguments)
-    weights, direction = (jax.tree.map(lambda x: rng.normal(size=x.shape), t) for t in (wanted, arguments))
+    weights, direction = (
+        jax.tree.map(lambda x: rng.normal(size=x.shape), t) for t in (wanted, arguments)
+    )
 
     def scalar(outputs):
         pairs = zip(jax.tree.leaves(outputs), jax.tree.leaves(weights), strict=True)
@@ -34,7 +36,9 @@ def agree(fast, slow, arguments):
         return outputs, scalar(tangent), jax.grad(lambda a: scalar(fast(*a)))(arguments)
 
     found, forward, gradient = ours(arguments)
-    backward = sum(np.vdot(g, d) for g, d in zip(*map(jax.tree.leaves, (gradient, direction)), strict=True))
+    backward = sum(
+        np.vdot(g, d) for g, d in zip(*map(jax.tree.leaves, (gradient, direction)), strict=True)
+    )
     assert_close(found, wanted, 1e-11)
     np.testing.assert_allclose([forward, backward], (moved(1e-6) - moved(-1e-6)) / 2e-6, rtol=1e-6)
 
@@ -51,7 +55,12 @@ def test_known_values(method):
     inputs = np.arange(1.0, 6)
     np.testing.assert_allclose(run(method, 0.5, inputs)[1], [1, 2.5, 4.25, 6.125, 8.0625])
     for last in (lambda r: r[0], lambda r: r[1][-1]):
-        assert jax.grad(lambda a, last=last: last(ops.linear_recurrence(a, inputs, method=method)))(0.5) == 9
+        assert (
+            jax.grad(lambda a, last=last: last(ops.linear_recurrence(a, inputs, method=method)))(
+                0.5
+            )
+            == 9
+        )
     np.testing.assert_allclose(run(method, 0.5, [1.0, 1.0], 4.0)[1], [3, 2.5])
 
 
@@ -83,7 +92,9 @@ def test_linear_recurrence_matches_a_loop(x64, method, length, varying, is_compl
     def join(arrays):
         return [x[0] + 1j * x[1] if is_complex else x[0] for x in arrays]
 
-    agree(lambda *a: ops.linear_recurrence(*join(a), method=method), lambda *a: loop(*join(a)), parts)
+    agree(
+        lambda *a: ops.linear_recurrence(*join(a), method=method), lambda *a: loop(*join(a)), parts
+    )
 
 
 def test_many_chunks_with_a_partial_last_one(x64):
@@ -108,7 +119,9 @@ def test_selective_scan_matches_a_loop(x64, method, length):
 
 
 @pytest.mark.parametrize(("method", "length"), [("sequential", 3), ("chunked", 65)])
-@pytest.mark.parametrize(("channels", "delta"), [(0, False), (0, True), (1, True), (3, False), (3, True)])
+@pytest.mark.parametrize(
+    ("channels", "delta"), [(0, False), (0, True), (1, True), (3, False), (3, True)]
+)
 def test_matrix_recurrence_matches_a_loop(x64, method, length, channels, delta):
     def slow(qs, ks, vs, state, log_decays, betas):
         ys = []
@@ -149,7 +162,9 @@ def test_project_is_a_matrix_product_under_every_transformation(axes):
         batched = jax.vmap(f, axes)
         inner = jax.vmap(jax.grad(lambda x, w: jnp.sin(f(x, w)).sum(), (0, 1)), axes)
         outer = jax.grad(lambda x, w: jnp.sin(batched(x, w)).sum(), (0, 1))
-        return jax.jit(lambda x, w: (jax.jvp(batched, (x, w), (x, w)), inner(x, w), outer(x, w)))(x, w)
+        return jax.jit(lambda x, w: (jax.jvp(batched, (x, w), (x, w)), inner(x, w), outer(x, w)))(
+            x, w
+        )
 
     assert_close(results(ops.project), results(lambda x, w: x @ w.T), 1e-5)
 
@@ -167,5 +182,7 @@ def test_the_method_follows_platform_length_and_override():
 
 
 def test_a_decay_of_the_wrong_shape_is_refused():
-    with pytest.raises(TypeError, match=r"'decay' must have shape \(3,\) or \(5, 3\), but has \(5,\)"):
+    with pytest.raises(
+        TypeError, match=r"'decay' must have shape \(3,\) or \(5, 3\), but has \(5,\)"
+    ):
         ops.linear_recurrence(np.ones(5), np.ones((5, 3)))

@@ -38,7 +38,7 @@ def test_several_gradient_steps_and_an_empty_answer_slot():
     xs, ys, weight = batch.inputs[0, :, :3], batch.targets[0], np.zeros((3, 3))
     for _ in range(3):
         weight -= sum(np.outer(weight @ x - y, x) for x, y in zip(xs[:12], ys, strict=False)) / 14.8
-    assert_close(task.baselines()["gd-3"](batch.inputs[0])[-1], weight @ xs[12], 1e-5)
+    assert_close(jax.jit(task.baselines()["gd-3"])(batch.inputs[0])[-1], weight @ xs[12], 1e-5)
 
 
 def test_teachers():
@@ -95,12 +95,16 @@ def test_an_oracle_is_perfect_and_no_fixed_offset_gives_the_answer(name, options
     tokens, (rows, places) = batch.inputs.argmax(-1), np.nonzero(batch.weights)
     answers = batch.targets[rows, places]
     assert batch.weights.any(1).all() and set(answers) == set(task.answers)
-    assert [oracle(tokens[r, : p + 1].tolist()) for r, p in zip(rows, places, strict=True)] == list(answers)
+    assert [oracle(tokens[r, : p + 1].tolist()) for r, p in zip(rows, places, strict=True)] == list(
+        answers
+    )
     assert not (tokens[rows, places] == answers).any()
     for lag in range(1, tokens.shape[1]):
         assert ((tokens[rows, places - lag] == answers) & (places >= lag)).mean() < 0.3
     chance = jax.vmap(task.baselines()["chance"])(batch.inputs)[rows, places]
-    np.testing.assert_allclose(task.objective(chance, answers)["accuracy"], 1 / len(task.answers), 1e-6)
+    np.testing.assert_allclose(
+        task.objective(chance, answers)["accuracy"], 1 / len(task.answers), 1e-6
+    )
 
 
 def test_mqar_layout_and_gaps():
@@ -117,8 +121,12 @@ def test_mqar_layout_and_gaps():
 
 def test_least_squares_error_is_the_number_of_missing_examples():
     task, batch = sample("icl-functions", 4096, points=8)
-    errors = np.square(jax.jit(jax.vmap(task.baselines()["least-squares"]))(batch.inputs) - batch.targets)
-    np.testing.assert_allclose(errors.mean(0)[::2, 0], [5, 4, 3, 2, 1, 0, 0, 0], rtol=0.12, atol=1e-3)
+    errors = np.square(
+        jax.jit(jax.vmap(task.baselines()["least-squares"]))(batch.inputs) - batch.targets
+    )
+    np.testing.assert_allclose(
+        errors.mean(0)[::2, 0], [5, 4, 3, 2, 1, 0, 0, 0], rtol=0.12, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize(
@@ -130,7 +138,13 @@ def test_function_classes(function, variance):
     assert ys.var() == pytest.approx(variance, rel=0.1)
     assert (batch.weights[:, ::2] == 1).all() and not batch.weights[:, 1::2].any()
     assert (batch.inputs[:, 1::2, 0] == ys[:, :-1]).all() and not batch.inputs[:, 1::2, 1:].any()
-    assert max(abs(np.corrcoef(ys.ravel(), x.ravel())[0, 1]) for x in np.moveaxis(batch.inputs[:, ::2], 2, 0)) < 0.1
+    assert (
+        max(
+            abs(np.corrcoef(ys.ravel(), x.ravel())[0, 1])
+            for x in np.moveaxis(batch.inputs[:, ::2], 2, 0)
+        )
+        < 0.1
+    )
 
 
 def test_in_context_baselines_match_numpy_and_see_only_the_past():

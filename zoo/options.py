@@ -148,12 +148,13 @@ def _convert(value: Any, kind: Any) -> Any:
     if (origin or kind) in (tuple, list):
         items = value.strip("()[] ").split(",") if text is not None else value
         return (origin or kind)(_convert(x, arguments[0] if arguments else Any) for x in items)
-    if kind is Any and text is not None:
+    if text is None or kind is str:
+        return value
+    if kind == Any:
         with suppress(ValueError):
             return json.loads(value)
-    elif text is not None and kind is not str:
-        return kind(value)
-    return value
+        return value
+    return kind(value)
 
 
 def _type_name(kind: Any) -> str:

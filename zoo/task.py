@@ -7,7 +7,7 @@ from typing import TypeAlias
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray, Real
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Real
 
 from zoo.errors import ShapeError
 from zoo.model import SequenceModel
@@ -33,7 +33,7 @@ class Objective(eqx.Module):
 
     @abc.abstractmethod
     def __call__(
-        self, predictions: Float[Array, "*position out"], targets: Real[Array, "..."]
+        self, predictions: Float[ArrayLike, "*position out"], targets: Real[ArrayLike, "..."]
     ) -> dict[str, Float[Array, "*position"]]:
         """Each metric at each position. Training minimises the one named `loss`."""
 
@@ -42,9 +42,11 @@ class SquaredError(Objective):
     """Half the squared error, averaged over outputs."""
 
     def __call__(
-        self, predictions: Float[Array, "*position out"], targets: Real[Array, "*position out"]
+        self,
+        predictions: Float[ArrayLike, "*position out"],
+        targets: Real[ArrayLike, "*position out"],
     ) -> dict[str, Float[Array, "*position"]]:
-        return {"loss": 0.5 * jnp.square(predictions - targets).mean(-1)}
+        return {"loss": 0.5 * jnp.square(jnp.subtract(predictions, targets)).mean(-1)}
 
 
 class CrossEntropy(Objective):
@@ -54,8 +56,9 @@ class CrossEntropy(Objective):
     """
 
     def __call__(
-        self, predictions: Float[Array, "*position out"], targets: Real[Array, "..."]
+        self, predictions: Float[ArrayLike, "*position out"], targets: Real[ArrayLike, "..."]
     ) -> dict[str, Float[Array, "*position"]]:
+        predictions, targets = jnp.asarray(predictions), jnp.asarray(targets)
         if targets.ndim < predictions.ndim:
             targets = jax.nn.one_hot(targets, predictions.shape[-1], dtype=predictions.dtype)
         log_probabilities = jnp.where(targets > 0, jax.nn.log_softmax(predictions), 0)

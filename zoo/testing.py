@@ -15,7 +15,7 @@ from zoo.model import SequenceModel
 from zoo.registry import MODELS, TASKS, Entry, Factory
 from zoo.runs.checkpoint import Checkpoint
 from zoo.task import CrossEntropy, baselines, reference, scored_suffix, validate_example
-from zoo.training.job import at_once, blame, shapes_of
+from zoo.training.job import at_once, blame, run_once, shapes_of
 from zoo.training.scoring import position_metrics
 
 __all__ = ["check_model", "check_task"]
@@ -79,16 +79,12 @@ def _named(tree: Any, is_bad: Callable[[Any], Any]) -> str:
     return ", ".join(jax.tree_util.keystr(path)[1:] for path, leaf in leaves if is_bad(leaf))
 
 
-def _quick(function: Callable[..., Any]) -> Callable[..., Any]:
-    return eqx.filter_jit(function, compiler_options={"xla_backend_optimization_level": 0})  # pyright: ignore[reportCallIssue]
-
-
 class _ModelChecks:
     def __init__(self, build: Callable[[Any], SequenceModel], in_size: int, out_size: int) -> None:
         self.build, self.out_size = build, out_size
         self.batch = np.random.default_rng(0).normal(size=(2, _LENGTH, in_size)).astype(np.float32)
         self.xs = self.batch[0]
-        self.scan = _quick(lambda model, state, xs: model.scan(state, xs))
+        self.scan = run_once(lambda model, state, xs: model.scan(state, xs))
 
     def checks(self) -> dict[str, Callable[[], str | None]]:
         return {
@@ -155,13 +151,13 @@ class _ModelChecks:
         return None
 
     def vmap(self) -> str | None:
-        together = _quick(lambda model, batch: jax.vmap(model)(batch))(self.model, self.batch)
+        together = run_once(lambda model, batch: jax.vmap(model)(batch))(self.model, self.batch)
         if _differ(np.stack([self.run(self.model, xs) for xs in self.batch]), together, 1e-3):
             return "jax.vmap(model) gives other outputs than one sequence at a time."
         return None
 
     def gradients(self) -> str | None:
-        gradient = _quick(eqx.filter_grad(lambda model, xs: jnp.square(model(xs)).mean()))
+        gradient = run_once(eqx.filter_grad(lambda model, xs: jnp.square(model(xs)).mean()))
         for inputs, xs in (("random", self.xs), ("zero", 0 * self.xs)):
             if names := _named(gradient(self.model, xs), lambda g: not np.isfinite(g).all()):
                 return f"on {inputs} inputs, the gradient of {names} is not finite."
@@ -196,7 +192,7 @@ class _TaskChecks:
 
     def draw(self, task: Any, seed: int) -> Any:
         # A new function each time, so that the task's Python code runs again.
-        sample = _quick(lambda key: jax.vmap(task.sample)(jax.random.split(key, 32)))
+        sample = run_once(lambda key: jax.vmap(task.sample)(jax.random.split(key, 32)))
         return jax.device_get(sample(jax.random.key(seed)))
 
     def shapes(self) -> None:
@@ -239,10 +235,10 @@ class _TaskChecks:
             named["reference()"] = layer
         example = jax.tree.map(lambda x: x[0], self.batch)
         for name, predictor in named.items():
-            outputs = _quick(lambda xs, predictor=predictor: predictor(xs))(example.inputs)
+            outputs = run_once(lambda xs, predictor=predictor: predictor(xs))(example.inputs)
             if outputs.shape != (expected := (len(example.inputs), self.task.out_size)):
                 return f"{name} must return shape {expected}, not {outputs.shape}."
-            metrics, _ = _quick(position_metrics)(self.task, outputs, example)
+            metrics, _ = run_once(position_metrics)(self.task, outputs, example)
             if not np.isfinite(metrics["loss"]).all():
                 return f"the loss of {name} is not finite."
         return None

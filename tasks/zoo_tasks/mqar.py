@@ -19,7 +19,8 @@ class MultiQueryRecall(TokenTask):
 
     The first `2 × pairs` tokens alternate key and value. Each key returns once, at position
     `2 × pairs + 2g`, where its value is the target and is not fed back. The published setting is
-    `vocab_size=8192`, `length=64` and `pairs` of 4 and up; the default is smaller, to train in minutes.
+    `vocab_size=8192`, `length=64` and `pairs` of 4 and up; the default is smaller, so that it
+    trains in minutes.
 
     Args:
         vocab_size: Keys come from the lower half, without 0, and values from the upper half.

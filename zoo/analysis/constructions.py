@@ -4,7 +4,6 @@ Units with λ = 1 add up products of inputs, units with λ = 0 hold the query (o
 gate reads the constant 1), the output gate multiplies the two, and the readout sums.
 """
 
-from collections.abc import Iterable
 from typing import Literal, TypeAlias, get_args
 
 import numpy as np
@@ -51,7 +50,9 @@ def _affine(linear: Matrix, constant: float = 0.0) -> Matrix:
     return np.pad(linear, [(0, 0), (0, 1)], constant_values=constant)
 
 
-def _hidden_units(left: Matrix, right: Matrix, query: Matrix) -> tuple[np.ndarray, ...]:
+def _hidden_units(
+    left: Matrix, right: Matrix, query: Matrix
+) -> tuple[Matrix, Matrix, Float[np.ndarray, " hidden"]]:
     """Memory units for `(left x) ⊙ (right x)`, then forget units for `query x`."""
     return (
         np.concatenate([_affine(left), _affine(query)]),
@@ -96,14 +97,16 @@ def _symmetric(weights: AttentionWeights) -> GatedWeights:
 def _side_by_side(heads: list[GatedWeights]) -> GatedWeights:
     """The network whose output is the sum of these networks' outputs."""
 
-    def each(name: str) -> Iterable[np.ndarray]:
+    def each(name: str) -> list[np.ndarray]:
         return [getattr(head, name) for head in heads]
 
     side = heads[0].side
     return GatedWeights(
-        *(np.concatenate([*each(name)]) for name in ("in_gate", "in_value", "nu")),
-        np.concatenate([*each("out_gate")]) if side else scipy.linalg.block_diag(*each("out_gate")),
+        np.concatenate(each("in_gate")),
+        np.concatenate(each("in_value")),
+        np.concatenate(each("nu")),
+        np.concatenate(each("out_gate")) if side else scipy.linalg.block_diag(*each("out_gate")),
         scipy.linalg.block_diag(*each("out_value")),
-        np.concatenate([*each("readout")], axis=1),
+        np.concatenate(each("readout"), axis=1),
         side=side,
     )

@@ -39,7 +39,9 @@ def polynomial_coefficients(model: SequenceModel) -> dict[Monomial, Float[np.nda
     }
 
 
-def _quartic_form(model: SequenceModel) -> Float[np.ndarray, "out extended extended extended extended"]:
+def _quartic_form(
+    model: SequenceModel,
+) -> Float[np.ndarray, "out extended extended extended extended"]:
     """The tensor that gives the outputs when contracted four times with `[x; 1]`."""
     if isinstance(model, LinearAttention):
         layer = attention_weights(model)

@@ -41,9 +41,7 @@ def attention_weights(model: SequenceModel) -> AttentionWeights:
 
 def gated_weights(model: SequenceModel) -> GatedWeights:
     if not isinstance(model, GatedRNN) or (weights := model.weights()) is None:
-        raise ZooError(
-            "this needs a one-layer gated RNN with a diagonal recurrence and bilinear or side gates."
-        )
+        raise ZooError("this needs a one-layer, diagonal gated RNN with bilinear or side gates.")
     return weights
 
 

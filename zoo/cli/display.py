@@ -23,7 +23,7 @@ def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def print_table(columns: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
     """Cells are plain text, never markup. Off a terminal a row stays on one line."""
     from rich import box
     from rich.console import Console

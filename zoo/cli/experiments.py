@@ -173,16 +173,11 @@ def _conclude(runs: list["SweptRun"], written: "Report | None", as_json: bool) -
     elif written:
         _print_report(written)
     else:
-        rows = [
-            [
-                r.model,
-                r.task,
-                " ".join(f"{k}={v}" for k, v in r.settings.items()),
-                f"{r.parameters:,}",
-            ]
-            + [" ".join(map(str, r.seeds)), r.status]
-            for r in runs
-        ]
+        rows = []
+        for run in runs:
+            settings = " ".join(f"{k}={v}" for k, v in run.settings.items())
+            seeds = " ".join(map(str, run.seeds))
+            rows.append([run.model, run.task, settings, f"{run.parameters:,}", seeds, run.status])
         print_table(["model", "task", "settings", "parameters", "seeds", "status"], rows)
         print(f"\n{len(runs)} runs. Nothing was written.")
     if written and (bad := [run for run in runs if run.status != "done"]):

@@ -197,7 +197,8 @@ def matching_width(job: Job, target: int) -> int:
 
 def _stem(job: Job) -> str:
     """A folder name that changes with anything that decides the results, a file's text included."""
-    identity, names = job_to_json(job) | {"seeds": None}, []
+    identity: dict[str, Any] = job_to_json(job) | {"seeds": None}
+    names = []
     for entry in (job.model, job.task):
         location, _, factory = entry.name.rpartition(":")
         names.append(factory)

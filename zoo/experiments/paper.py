@@ -119,7 +119,7 @@ EXPERIMENTS = {
         needed=12,
     ),
     "figure4a": Experiment(
-        "At d = 6, gated RNNs fit best, lru-inout beats lru, and MLP gates, LSTM and GRU fit badly.",
+        "At d = 6, gated RNNs fit best and lru-inout beats lru; MLP gates, LSTM and GRU fit badly.",
         10,
         (
             _sweep(

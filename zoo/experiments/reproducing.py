@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ def experiment_sweeps(
             key: value for key, value in (("steps", steps), ("seeds", seeds)) if value is not None
         }
         own = listed("models", settings["models"] or _loadable_models())
-        sweeps.append(Sweep(**settings | budget | {"models": [*own, *models]}))
+        sweeps.append(replace(Sweep(**settings), models=[*own, *models], **budget))
     return sweeps
 
 

@@ -1,6 +1,5 @@
 """The LSTM, GRU and Elman layers, with PyTorch's equations and gate order."""
 
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp

@@ -2,7 +2,6 @@
 
 from typing import ClassVar
 
-import equinox as eqx
 from jaxtyping import PRNGKeyArray
 
 from zoo.layers import GateKind, MatrixStateLayer, Stack
@@ -19,7 +18,7 @@ class _MatrixStack(Stack):
         conv_size: How many positions the short convolution sees; 0 for none.
     """
 
-    _rule: eqx.AbstractClassVar[Rule]
+    _rule: ClassVar[Rule]
 
     def __init__(
         self,

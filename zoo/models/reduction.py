@@ -1,7 +1,7 @@
 """Making a gated RNN smaller while keeping what it computes. All arithmetic is float64 NumPy."""
 
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.linalg
@@ -97,7 +97,7 @@ def prune(weights: GatedWeights, inputs: Inputs, tolerance: float) -> GatedWeigh
     """
     states = weights.states(inputs)
     gated = weights.gated(inputs, states)
-    floor = tolerance * np.linalg.norm(_rms(gated @ weights.readout.T))
+    floor = tolerance * float(np.linalg.norm(_rms(gated @ weights.readout.T)))
     weights = weights.with_outputs(
         _above(_rms(gated) * np.linalg.norm(weights.readout, axis=0), floor)
     )
@@ -123,7 +123,7 @@ def collapse(weights: GatedWeights, inputs: Inputs, tolerance: float) -> GatedWe
     while (size := len(weights.nu)) > 1:
         flat, decay = states.reshape(-1, size), weights.decay
         scale = np.linalg.norm(flat, axis=0) + 1e-300
-        factor = np.linalg.qr(flat / scale, mode="r")
+        factor = np.asarray(np.linalg.qr(flat / scale, mode="r"))
         candidates = []
         for unit in range(size):
             alike = np.flatnonzero((abs(decay - decay[unit]) < 0.05) & (np.arange(size) != unit))
@@ -160,7 +160,8 @@ def merge_outputs(weights: GatedWeights, inputs: Inputs, tolerance: float) -> Ga
     wanted = weights.outputs(inputs, states)
     gated = weights.gated(inputs, states).reshape(-1, len(weights.out_gate))
     scale = np.linalg.norm(gated, axis=0) + 1e-300
-    q, r, order = scipy.linalg.qr(gated / scale, mode="economic", pivoting=True)
+    factors: Any = scipy.linalg.qr(gated / scale, mode="economic", pivoting=True)
+    q, r, order = factors
     flat = wanted.reshape(len(gated), -1)
     shares = q.T @ flat
     lost = np.sqrt(np.cumsum(np.square(shares[::-1]).sum(1))[::-1])

@@ -42,7 +42,8 @@ def linear_recurrence(
     state = jnp.zeros(inputs.shape[1:], inputs.dtype) if state is None else jnp.asarray(state)
     with jax.numpy_dtype_promotion("standard"):
         dtype = jnp.result_type(decay, inputs, state, jnp.float32)
-    final, states = _run(*(_split(x.astype(dtype)) for x in (decay, inputs, state)), method)
+    a, u, h = (_split(x.astype(dtype)) for x in (decay, inputs, state))
+    final, states = _run(a, u, h, method)
     return _join(final), _join(states)
 
 

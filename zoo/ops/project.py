@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, ArrayLike, Float
@@ -45,9 +46,7 @@ def _batched(arguments: Any, axes: Any) -> tuple[Array, int]:
 
 _project = Primitive("zoo_project")
 _project.def_impl(_plain)
-_project.def_abstract_eval(
-    lambda x, weight: jax.core.ShapedArray((x.shape[0], weight.shape[0]), x.dtype)
-)
+_project.def_abstract_eval(lambda x, weight: ShapedArray((x.shape[0], weight.shape[0]), x.dtype))
 mlir.register_lowering(_project, mlir.lower_fun(_plain, multiple_results=False))
 batching.primitive_batchers[_project] = _batched
 ad.defbilinear(

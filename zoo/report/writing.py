@@ -68,7 +68,7 @@ def publish(
 
 def _analyses(group: Group) -> list[dict[str, Any]]:
     """Every seed's verdict, and the first seed's figures."""
-    entries = []
+    entries, name = [], f"{group.label()} on {group.task}, recipe {group.method}"
     for trial in group.trials:
         if trial.analysis:
             files = (
@@ -76,7 +76,7 @@ def _analyses(group: Group) -> list[dict[str, Any]]:
             )
             entries.append(
                 {
-                    "name": f"{group.label()} on {group.task}, recipe {group.method}, seed {trial.seed}",
+                    "name": f"{name}, seed {trial.seed}",
                     "verdict": trial.analysis["verdict"],
                     "figures": {file.stem: _encode(file.read_bytes()) for file in sorted(files)},
                 }

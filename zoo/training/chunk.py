@@ -25,10 +25,10 @@ class Tally(NamedTuple):
     first_loss: Float[ArrayLike, ""]
     diverged_at: Int[ArrayLike, ""]
 
-    def add(self, loss: Float[Array, ""], step: Int[Array, ""]) -> "Tally":
+    def add(self, loss: Float[ArrayLike, ""], step: Int[ArrayLike, ""]) -> "Tally":
         """Count the loss met by the update after `step`."""
         first = jnp.where(step == 0, loss, self.first_loss)
-        sound = jnp.isfinite(loss) & (loss <= EXPLOSION * jnp.maximum(first, 1))
+        sound = jnp.isfinite(loss) & (EXPLOSION * jnp.maximum(first, 1) >= loss)
         diverged_at = jnp.where(~sound & (self.diverged_at == 0), step + 1, self.diverged_at)
         return Tally(self.loss_sum + loss, first, diverged_at)
 
@@ -87,7 +87,7 @@ def run_steps(
         batches = jax.vmap(lambda n: draw(task, jax.random.fold_in(key, n), batch_size))(steps)
         return jax.lax.scan(maybe_update, carry, (steps, batches))[0]
 
-    first, last = span.start // block, (span.stop + block - 1) // block
+    first, last = jnp.floor_divide(span.start, block), jnp.floor_divide(span.stop - 1, block) + 1
     carry = jax.lax.fori_loop(first, last, run_block, (params, state.optimizer, state.tally))
     return TrainState(eqx.combine(carry[0], fixed), *carry[1:])
 

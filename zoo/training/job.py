@@ -137,14 +137,19 @@ def blame(who: str) -> Iterator[None]:
         raise ZooError(f"{who} failed{place}: {summarise(error)}") from error
 
 
-_RUN_ONCE = {"xla_backend_optimization_level": 0}
 _UNTRACEABLE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+
+
+def run_once(function: Callable[..., T]) -> Callable[..., T]:
+    """`filter_jit` for work that takes longer to compile than to run."""
+    options: Any = {"compiler_options": {"xla_backend_optimization_level": 0}}
+    return eqx.filter_jit(function, **options)
 
 
 def at_once(build: Callable[..., T], *arguments: Any) -> T:
     """Build in one compiled call, not one per operation, unless the factory needs real values."""
     try:
-        return eqx.filter_jit(build, compiler_options=_RUN_ONCE)(*arguments)
+        return run_once(build)(*arguments)
     except _UNTRACEABLE:
         return build(*arguments)
 

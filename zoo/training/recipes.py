@@ -101,10 +101,10 @@ _TASKS: dict[str, dict[str, Any]] = {
     "teacher-student": {"batch_size": 16},
     "associative-recall": {"steps": 2000},
     "icl-functions": {"batch_size": 32},
-    **dict.fromkeys(
-        ("mqar", "selective-copy", "noisy-recall", "fuzzy-recall"),
-        {"steps": 3000, "batch_size": 32, "lr": 1.5e-3},
-    ),
+    **{
+        name: {"steps": 3000, "batch_size": 32, "lr": 1.5e-3}
+        for name in ("mqar", "selective-copy", "noisy-recall", "fuzzy-recall")
+    },
 }
 
 

@@ -71,7 +71,7 @@ def levenberg_marquardt_step(
 
         def cost(vector: np.ndarray) -> float:
             residuals = np.asarray(_residuals(vector, wide, task, batch))
-            return 0.5 * (residuals @ residuals + pull @ vector**2)
+            return float(0.5 * (residuals @ residuals + pull @ vector**2))
 
         residuals = np.asarray(_residuals(vector, wide, task, batch))
         if not applies(model, task):

@@ -21,7 +21,9 @@ class MinimalLayer(zoo.SequenceModel):
     gates: tuple[Linear, ...]
 
     def __init__(self, width: int, gates: int, *, key: PRNGKeyArray) -> None:
-        maps = [Linear(width, width, key=k, use_bias=True) for k in jax.random.split(key, 1 + gates)]
+        maps = [
+            Linear(width, width, key=k, use_bias=True) for k in jax.random.split(key, 1 + gates)
+        ]
         self.candidate, self.gates = maps[0], tuple(maps[1:])
 
     def init_state(self) -> Float[Array, " width"]:

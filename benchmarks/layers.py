@@ -1,0 +1,115 @@
+"""Layers and the matrix-state op: the forward pass, and the gradient of weights and inputs."""
+
+import sys
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from benchmarks import jax_peers
+from benchmarks.race import Contender, Row, jitted, race
+from zoo.layers import GRULayer, LRULayer, LSTMLayer, MambaLayer
+from zoo.ops import ScanMethod, matrix_recurrence
+
+SHAPES = ((64, 32, 64), (8, 1024, 128))
+KEY = jax.random.key(0)
+
+
+@cache
+def installed(peer: str) -> bool:
+    """Whether a peer can race; if not, say so once."""
+    if not find_spec(peer):
+        print(f"Skipping {peer}: it is not installed.", file=sys.stderr)
+        return False
+    if peer == "torch" and jax.default_backend() != "cpu":
+        if not (usable := import_module(peer).cuda.is_available()):
+            print("Skipping torch: it cannot use this GPU.", file=sys.stderr)
+        return usable
+    return True
+
+
+def differentiated(name: str, apply: Callable[..., Array], weights: Any, xs: Any) -> Contender:
+    """The mean square of the outputs. Contenders must agree on it and on the inputs' gradient."""
+
+    def loss(pair: tuple[Any, Any]) -> Float[Array, ""]:
+        return jnp.square(jax.vmap(partial(apply, pair[0]))(pair[1])).mean()
+
+    gradient = eqx.filter_value_and_grad(loss)
+    return jitted(name, gradient, (weights, xs), keep=lambda result: (result[0], result[1][1]))
+
+
+def ours(layer: Any, xs: Float[Array, "batch time width"]) -> Contender:
+    return differentiated("zoo", lambda layer, xs: layer(xs), layer, xs)
+
+
+def product_flops(weights: Any, positions: int) -> float:
+    """Each entry of a matrix takes part in three products, at two operations per position."""
+    return 6.0 * positions * sum(w.size for w in jax.tree.leaves(weights) if w.ndim > 1)
+
+
+def _races(name: str, build: Callable[[int], Any], peers: Callable[..., Any]) -> Iterator[Row]:
+    for shape in SHAPES:
+        layer, xs = build(shape[2]), jax.random.normal(KEY, shape)
+        flops = product_flops(layer, shape[0] * shape[1])
+        yield from race(f"{name} {shape}", [ours(layer, xs), *peers(layer, xs)], flops)
+
+
+def lru() -> Iterator[Row]:
+    def peers(layer: LRULayer, xs: Array) -> Iterator[Contender]:
+        if installed("discretax"):
+            yield differentiated("discretax", *jax_peers.discretax_lru(layer), xs)
+
+    return _races("LRU", lambda width: LRULayer(width, width, key=KEY), peers)
+
+
+def _cell_peers(layer: LSTMLayer | GRULayer, xs: Array) -> Iterator[Contender]:
+    if installed("torch"):
+        yield import_module("benchmarks.torch_peers").cell(layer, xs)
+    yield differentiated("Equinox's cell in a scan", *jax_peers.equinox_cell(layer), xs)
+
+
+def lstm() -> Iterator[Row]:
+    return _races("LSTM", lambda width: LSTMLayer(width, width, key=KEY), _cell_peers)
+
+
+def gru() -> Iterator[Row]:
+    return _races("GRU", lambda width: GRULayer(width, width, key=KEY), _cell_peers)
+
+
+def mamba() -> Iterator[Row]:
+    def peers(layer: MambaLayer, xs: Array) -> Iterator[Contender]:
+        yield differentiated("associative scan", *jax_peers.associative_mamba(layer), xs)
+
+    return _races("Mamba", lambda width: MambaLayer(width, key=KEY), peers)
+
+
+def matrix() -> Iterator[Row]:
+    """The chunked op against its sequential form, under each model's rule."""
+    heads, length, size = 16, 1024, 64
+    query, key, value, noise = jax.random.normal(KEY, (4, heads, length, size))
+    common = {"query": query, "key": key / size**0.5, "value": value}
+    decay, beta = jax.nn.log_sigmoid(noise + 3), jax.nn.sigmoid(noise[..., 1])
+    rules = {
+        "gla": {"log_decay": decay},
+        "deltanet": {"beta": beta},
+        "gated-deltanet": {"log_decay": decay[..., :1], "beta": beta},
+        "mamba2": {"log_decay": decay[..., :1]},
+    }
+
+    def apply(method: ScanMethod, _: None, head: dict[str, Any]) -> Array:
+        return matrix_recurrence(**head, state=jnp.zeros((size, size)), method=method)[1]
+
+    for name, rule in rules.items():
+        contenders = [
+            differentiated(label, partial(apply, method), None, common | rule)
+            for label, method in (("zoo", "chunked"), ("sequential", "sequential"))
+        ]
+        # Reading and writing the state, forward and twice backward; the delta rule reads twice.
+        flops = 6.0 * heads * length * size**2 * (2 + ("beta" in rule))
+        yield from race(f"{name} op {(heads, length, size)}", contenders, flops)

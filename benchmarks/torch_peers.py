@@ -1,0 +1,93 @@
+"""What a researcher would write in eager PyTorch, holding our weights."""
+
+import itertools
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from benchmarks.race import Contender
+from zoo.layers import GRULayer, LSTMLayer
+
+torch: Any = import_module("torch")
+DEVICE = "cpu" if jax.default_backend() == "cpu" else "cuda"
+torch.backends.cudnn.allow_tf32 = False
+
+
+def _tensor(array: Any) -> Any:
+    return torch.tensor(np.array(array, np.float32), device=DEVICE)
+
+
+def _contender(name: str, work: Callable[[], Any], results: Any, repeats: int = 1) -> Contender:
+    def run() -> None:
+        for _ in range(repeats):
+            work()
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+
+    found = [tensor.detach().cpu().numpy().copy() for tensor in results]
+    return Contender(name, run, found, _peak_memory(work), repeats=repeats)
+
+
+def _peak_memory(work: Callable[[], Any]) -> int:
+    if DEVICE == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
+
+
+def cell(ours: LSTMLayer | GRULayer, xs: Float[Array, "batch time width"]) -> Contender:
+    size, hidden_bias = ours.in_size, np.zeros(ours.bias.shape)
+    if isinstance(ours, GRULayer):
+        hidden_bias[2] = ours.candidate_bias
+    name = "GRU" if isinstance(ours, GRULayer) else "LSTM"
+    module = getattr(torch.nn, name)(size, size, batch_first=True).to(DEVICE)
+    weights = (ours.input_weight, ours.hidden_weight, ours.bias, hidden_bias)
+    with torch.no_grad():
+        for parameter, weight in zip(module.parameters(), weights, strict=True):
+            parameter.copy_(_tensor(weight).reshape(parameter.shape))
+    inputs = _tensor(xs).requires_grad_()
+
+    def work() -> tuple[Any, Any]:
+        loss = module(inputs)[0].square().mean()
+        return loss, torch.autograd.grad(loss, [inputs, *module.parameters()])[0]
+
+    return _contender(f"torch.nn.{name}", work, work())
+
+
+def training_loop(weights: list[Array], batch: Any, repeats: int) -> Contender:
+    """The gated RNN on in-context regression, with outputs at every position."""
+    params = [_tensor(weight).requires_grad_() for weight in weights]
+    in_gate, in_value, nu, out_gate, out_value, readout = params
+    optimizer = torch.optim.AdamW(params, lr=1e-3, weight_decay=1e-4)
+    count, length, _ = batch.inputs.shape
+
+    def loss_on(inputs: Any, targets: Any) -> Any:
+        xs = torch.nn.functional.pad(inputs, (0, 1), value=1.0)
+        decay, h, states = torch.exp(-torch.exp(nu)), 0, []
+        for u in ((xs @ in_gate.T) * (xs @ in_value.T)).unbind(1):
+            states.append(h := decay * h + u)
+        hs = torch.stack(states, 1)
+        ys = ((hs @ out_gate.T) * (hs @ out_value.T)) @ readout.T
+        return 0.5 * (ys[:, -1] - targets[:, -1]).square().mean()
+
+    def work() -> None:
+        xs = (2 * torch.rand(count, length, 3, device=DEVICE) - 1) * 3**0.5
+        ys = xs @ torch.randn(count, 3, 3, device=DEVICE) / 3**0.5
+        inputs = torch.cat([xs, ys], 2)
+        inputs[:, -1, 3:] = 0
+        optimizer.zero_grad()
+        loss_on(inputs, ys).backward()
+        optimizer.step()
+
+    first = loss_on(_tensor(batch.inputs), _tensor(batch.targets))
+    return _contender("eager PyTorch", work, [first], repeats)

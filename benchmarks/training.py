@@ -1,0 +1,89 @@
+"""One training step of `gated-rnn` on `icl-regression`: width 80, batch 64, AdamW."""
+
+import time
+from collections.abc import Iterator
+from importlib import import_module
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float
+
+import zoo
+from benchmarks.jax_peers import associative
+from benchmarks.layers import KEY, installed, product_flops
+from benchmarks.race import Contender, Row, race
+from zoo.training.chunk import Span, compiled_steps
+from zoo.training.loop import fresh_state
+from zoo.training.optimizers import Schedule
+from zoo.training.recipes import Stage
+from zoo.training.scoring import batch_loss, draw
+
+STAGE = Stage("adamw", 300_000, batch_size=64, lr=1e-3, weight_decay=1e-4)
+
+
+def step() -> Iterator[Row]:
+    task = zoo.create_task("icl-regression", key=KEY)
+    model = zoo.create_model("gated-rnn", task.in_size, task.out_size, key=KEY, hidden_size=80)
+    batch, weights = draw(task, KEY, STAGE.batch_size), jax.tree.leaves(model)
+    contenders = [_ours(model, task, batch), _usual_loop(weights, task, batch)]
+    if installed("torch"):
+        contenders.append(import_module("benchmarks.torch_peers").training_loop(weights, batch, 20))
+    # The input gate acts at every position, and the rest at the scored one.
+    flops = product_flops(weights[:2], batch.weights.size) + product_flops(weights[2:], 64)
+    yield from race("gated-rnn training step", contenders, flops)
+
+
+def _ours(model: zoo.SequenceModel, task: zoo.Task, batch: zoo.Example) -> Contender:
+    span = Span(*np.array([0, 0, steps := 500], np.int32))
+    arguments = (fresh_state(model, STAGE), task, KEY, span, Schedule.of(STAGE), "adamw", 64)
+    function: Any = compiled_steps(jax.default_backend(), False)
+    began = time.perf_counter()
+    compiled = function.lower(*arguments).compile()
+    seconds, plan = time.perf_counter() - began, compiled.compiled.memory_analysis()
+    return Contender(
+        "zoo",
+        lambda: jax.block_until_ready(compiled(*arguments)),
+        [batch_loss(model, task, batch)],
+        plan.temp_size_in_bytes + plan.output_size_in_bytes,
+        seconds,
+        steps,
+    )
+
+
+def _usual_loop(weights: list[Array], task: zoo.Task, batch: zoo.Example) -> Contender:
+    """One jitted step per call, an associative scan, and outputs at every position."""
+    optimizer = optax.adamw(optax.cosine_decay_schedule(STAGE.lr, STAGE.steps), weight_decay=1e-4)
+
+    def forward(weights: list[Array], xs: Float[Array, "time in"]) -> Float[Array, "time out"]:
+        in_gate, in_value, nu, out_gate, out_value, readout = weights
+        xs = jnp.pad(xs, [(0, 0), (0, 1)], constant_values=1)
+        us = (xs @ in_gate.T) * (xs @ in_value.T)
+        hs = associative(jnp.broadcast_to(jnp.exp(-jnp.exp(nu)), us.shape), us)
+        return ((hs @ out_gate.T) * (hs @ out_value.T)) @ readout.T
+
+    def loss(weights: list[Array], batch: zoo.Example) -> Float[Array, ""]:
+        ys = jax.vmap(forward, (None, 0))(weights, batch.inputs)
+        errors = 0.5 * jnp.square(ys - batch.targets).mean(-1)
+        return (errors * batch.weights).sum() / batch.weights.sum()
+
+    def update(weights: Any, state: Any, key: Array) -> tuple[Any, Any, Array]:
+        key, data_key = jax.random.split(key)
+        grads = jax.grad(loss)(weights, draw(task, data_key, STAGE.batch_size))
+        updates, state = optimizer.update(grads, state, weights)
+        return optax.apply_updates(weights, updates), state, key
+
+    start, began = (weights, optimizer.init(weights), KEY), time.perf_counter()
+    compiled = jax.jit(update).lower(*start).compile()
+    seconds, plan = time.perf_counter() - began, compiled.memory_analysis()
+
+    def run() -> None:
+        carry = start
+        for _ in range(100):
+            carry = compiled(*carry)
+        jax.block_until_ready(carry)
+
+    memory = plan.temp_size_in_bytes + plan.output_size_in_bytes if plan else None
+    return Contender("the usual JAX loop", run, [loss(weights, batch)], memory, seconds, 100)

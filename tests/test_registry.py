@@ -1,0 +1,144 @@
+import functools
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pytest
+from support import KEY, Leaky, RunningSum, strict_json
+
+import zoo
+from zoo.registry import MODELS, TASKS, Registry
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Put a package with model entry points on the path, as pip would."""
+
+    def add(package, **targets):
+        info = tmp_path / "site" / f"{package}-1.2.dist-info"
+        info.mkdir(parents=True)
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1.2\n")
+        lines = [f"{name} = {target}" for name, target in targets.items()]
+        (info / "entry_points.txt").write_text("\n".join(["[zoo.models]", *lines]))
+        monkeypatch.syspath_prepend(info.parent)
+        MODELS.names()
+        monkeypatch.setitem(vars(MODELS), "_installed", Registry("model")._installed)
+        return info.parent
+
+    return add
+
+
+def test_importing_is_quiet_lazy_and_changes_no_setting():
+    script = """
+import os, sys
+import zoo, zoo.cli
+try:
+    zoo.cli.app(["--help"])
+except SystemExit:
+    assert "jax" not in sys.modules
+sys.stdout.write("|")
+import jax
+before = dict(jax.config.values), dict(os.environ)
+zoo.list_models()
+assert "zoo.models" not in sys.modules and "zoo_tasks" not in sys.modules
+for name in zoo.__all__:
+    getattr(zoo, name)
+assert {k: jax.config.values[k] for k in before[0]} == before[0] and os.environ == before[1]
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "Usage: " in done.stdout and done.stdout.endswith("|")
+
+
+def test_names_ignore_case_and_underscores():
+    assert MODELS.get(" LRU_InOut").name == "lru-inout"
+    assert MODELS.get(zoo.models.Mamba).name == "mamba"
+
+
+def test_options_come_from_the_signature_and_docstring(cli):
+    zoo.register_model("leaky", Leaky)
+    (option,) = strict_json(cli("describe", "leaky", "--json").out)["options"]
+    wanted = {"name": "hidden_size", "type": "int", "default": 3}
+    assert option == wanted | {"help": "How many sums there are."}
+    assert "max_phase" in cli("describe", "lru-inout").out
+
+
+def test_every_built_in_option_is_explained():
+    for registry in (MODELS, TASKS):
+        for entry in map(registry.get, registry.names()):
+            if entry.package == "gated-rnn-zoo":
+                assert [o.name for o in entry.options.values() if not o.help] == [], entry
+
+
+def test_typed_text_becomes_the_annotated_type():
+    def factory(
+        in_size,
+        out_size,
+        *,
+        key,
+        count: int = 1,
+        rate: "float | None" = 1.0,
+        kind: Literal["a", "b"] = "a",
+        widths: tuple[int, ...] = (),
+        flag=False,
+    ): ...
+
+    entry = MODELS.get(factory)
+    typed = {"Count": "1e3", "rate": "None", "kind": " B", "widths": "2,3", "flag": "Yes"}
+    wanted = {"count": 1000, "rate": None, "kind": "b", "widths": (2, 3), "flag": True}
+    assert entry.resolve(typed) == wanted
+    for name, value in {"count": 1.5, "rate": "nan", "kind": "c", "flag": "maybe"}.items():
+        with pytest.raises(zoo.ZooError, match=f"option '{name}'.*{value}"):
+            entry.resolve({name: value})
+
+
+def test_an_entry_point_listed_twice(install):
+    install("first", same="support:Leaky", clash="support:Leaky")
+    install("second", same="support:Leaky", clash="zoo.models:LSTM")
+    assert zoo.list_models().count("same") == 1 and MODELS.get("same").version == "1.2"
+    with pytest.raises(zoo.ZooError, match="both first and second"):
+        MODELS.get("clash")
+
+
+def test_a_broken_plugin_is_named_and_harms_nothing(cli, install):
+    site = install("shaky", broken="shaky_module:Model", sound="support:Leaky")
+    (site / "shaky_module.py").write_text("print('noise')\nraise RuntimeError('no licence')")
+    rows = {row["name"]: row for row in strict_json(cli("list", "--json").out)["models"]}
+    assert "shaky" in rows["broken"]["error"] and rows["sound"]["error"] is None
+    assert "BROKEN" in cli("list", "models").out
+    refused = cli("train", "--model", "broken", "--task", "mqar")
+    assert refused.status == 2 and "no licence" in refused.err
+    assert zoo.create_model("sound", 2, 1, key=KEY)(np.ones((3, 2))).shape == (3, 1)
+
+
+def test_registration_refuses_a_taken_name_and_a_bad_factory():
+    assert zoo.register_task("sum")(RunningSum) is zoo.register_task("Sum", RunningSum)
+    assert zoo.create_task("sum", key=KEY, length=3).length == 3
+    with pytest.raises(zoo.ZooError, match="already registered by gated-rnn-zoo"):
+        zoo.register_model("lstm", Leaky)
+    zoo.register_model("lstm", functools.partial(Leaky, hidden_size=7), replace=True)
+    assert zoo.create_model("lstm", 1, 1, key=KEY).nu.shape == (7,)
+    with pytest.raises(zoo.ZooError, match="'odd' must be a class or function of"):
+        zoo.register_model("odd", lambda: None)
+    with pytest.raises(zoo.ZooError, match=r"must return a zoo\.SequenceModel"):
+        zoo.create_model(lambda a, b, key: 3, 1, 1, key=KEY)
+
+
+def test_a_run_made_from_a_file_opens_only_when_the_file_is_named_again(cli):
+    imports = "import equinox as eqx, jax, jax.numpy as jnp, zoo\nprint('noise')\n"
+    Path("mine.py").write_text(imports + inspect.getsource(Leaky) + inspect.getsource(RunningSum))
+    code = ("--model", "mine.py:Leaky", "--task", "mine.py:RunningSum")
+    sizes = ("-m", "hidden_size=2", "-t", "length=4", "--steps", 300)
+    (seed,) = strict_json(cli("train", *code, *sizes, "--out", "run", "--json").out)["seeds"]
+    assert seed["eval"]["loss"] < 0.02  # Predicting zero gives 1.25.
+    for command in ("eval", "resume", "analyze"):
+        refused = cli(command, "run")
+        assert refused.status == 2 and "--model mine.py:Leaky" in refused.err
+    assert strict_json(cli("eval", "run", *code, "--json").out)["seeds"][0]["eval"] == seed["eval"]
+    assert zoo.load("run", model="mine.py:Leaky").nu.shape == (2,)
+    assert cli("check", "mine.py:RunningSum").status == 0
+    (found,) = strict_json(cli("analyze", "run", *code, "--json").out)["seeds"]
+    assert found["hidden_units"] is None and found["figures"] and found["skipped"]

@@ -1,0 +1,174 @@
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import jax
+import numpy as np
+import oracles
+import pytest
+from support import TINY, ZOO, assert_close, final_checkpoints, strict_json, wait_for, zoo_process
+
+import zoo
+from zoo.runs.checkpoint import Checkpoint
+from zoo.runs.directory import FORMAT_VERSION, exclusive
+
+STORED = Path(__file__).parent / "stored"
+
+
+def train(out, stop_at=None, **settings):
+    def interrupt(status):
+        if status.step == stop_at:
+            raise KeyboardInterrupt
+
+    settings = {"model_options": {"hidden_size": 4}, "recipe": "general", "steps": 20} | settings
+    try:
+        return zoo.train("gated-rnn", "icl-regression", out=out, progress=interrupt, **settings)
+    except KeyboardInterrupt:
+        return None
+
+
+@pytest.fixture(scope="module")
+def straight(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("straight")).run_dir
+
+
+@pytest.fixture
+def run(straight, tmp_path):
+    return shutil.copytree(straight, tmp_path / "run")
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
+def test_seven_steps_and_thirteen_in_a_new_process_are_twenty(straight, tmp_path):
+    train(tmp_path, stop_at=7)
+    with pytest.warns(UserWarning, match="step 7 of 20"):
+        zoo.load(tmp_path)
+    assert zoo_process("resume", tmp_path).returncode == 0
+    assert final_checkpoints(tmp_path) == final_checkpoints(straight)
+    assert (tmp_path / "metrics.jsonl").read_text() == (straight / "metrics.jsonl").read_text()
+
+
+def test_a_network_that_shrinks_resumes_in_any_stage(tmp_path):
+    stages = (
+        zoo.training.Stage("adam", 60, 8, lr=0.03, penalty=0.03, shrink=0.1),
+        zoo.training.Stage("levenberg-marquardt", 3, 8),
+    )
+    settings = {"recipe": zoo.training.Recipe("own", stages), "steps": None}
+    whole = train(tmp_path / "whole", **settings)
+    assert whole.seeds[0].parameters < 104
+    for step in (60, 61):
+        train(tmp_path / str(step), stop_at=step, **settings)
+        assert zoo.resume(tmp_path / str(step)).seeds == whole.seeds
+
+
+@pytest.mark.parametrize("damage", ["truncated", "flipped"])
+def test_a_damaged_checkpoint_gives_way_to_the_previous_one(straight, run, damage):
+    newest = max(run.glob("checkpoints/seed-0/*"))
+    data = bytearray(newest.read_bytes())
+    data[-40] ^= 1
+    newest.write_bytes(data[: len(data) // 2] if damage == "truncated" else data)
+    with pytest.warns(UserWarning, match="is damaged.*previous one"):
+        zoo.resume(run)
+    assert final_checkpoints(run) == final_checkpoints(straight)
+
+
+def test_arrays_that_are_not_contiguous_survive(tmp_path):
+    tree = {"w": np.arange(6, dtype=np.float32).reshape(2, 3).T}
+    Checkpoint.of({"model": tree}, {}).save(tmp_path / "c")
+    assert (Checkpoint.read(tmp_path / "c").restore("model", tree)["w"] == tree["w"]).all()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_stops(tmp_path, number):
+    command = [*ZOO, "train", *TINY, "--recipe", "general", "--steps", "100000000", "--out", "run"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            wait_for(lambda: list(tmp_path.glob("run/checkpoints/seed-0/step-*")))
+            second = zoo_process("resume", tmp_path / "run")
+            process.send_signal(number)
+            err = process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
+    assert second.returncode == 2 and "in use by another process" in second.stderr
+    assert process.returncode == 130 and "zoo resume run" in err and "Traceback" not in err
+    saved = Checkpoint.read(max(tmp_path.glob("run/checkpoints/seed-0/step-*"))).record["step"]
+    shown = [int(line.split()[1].split("/")[0]) for line in err.splitlines() if line[:5] == "step "]
+    assert saved >= max(shown) and saved > 1
+
+
+def test_a_full_disk_damages_nothing(cli, straight, tmp_path, monkeypatch):
+    train(tmp_path / "run", stop_at=7)
+    before = contents(tmp_path)
+
+    def full(_descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        patch.setattr(os, "_exit", lambda status: (_ for _ in ()).throw(SystemExit(status)))
+        done = cli("resume", "run")
+    assert done.status == 1 and "No space left" in done.err and contents(tmp_path) == before
+    assert not list(tmp_path.rglob("*.partial")) and cli("resume", "run").status == 0
+    assert final_checkpoints(tmp_path / "run") == final_checkpoints(straight)
+
+
+def test_an_existing_run_is_never_overwritten(cli, run):
+    before = contents(run)
+    done = cli("train", *TINY, "--out", run)
+    assert done.status == 2 and "already holds a run" in done.err
+    with exclusive(run, "run"):
+        assert "in use" in cli("resume", run).err
+    assert cli("resume", run).status == 0 and contents(run) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda r: r.update(format_version=99), "format 99, newer"),
+        (lambda r: r["model"].update(name="gone", package="zoo-gone"), "Install zoo-gone"),
+        (lambda r: r["model"].update(name="this:s"), "never imports code by path"),
+        (lambda r: r["model"]["options"].update(hidden_size=5), "in the checkpoint"),
+        (lambda r: r.pop("recipe"), "damaged"),
+    ],
+)
+def test_a_run_that_cannot_be_opened_says_why(cli, run, change, words):
+    record = json.loads((run / "run.json").read_text())
+    change(record)
+    (run / "run.json").write_text(json.dumps(record))
+    for command in ("resume", "eval", "analyze"):
+        done = cli(command, run)
+        assert done.status == 2 and words in done.err
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_run_of_each_format_opens_whole(cli, version):
+    """`finished` and `interrupted` are one job; `outputs.json` is what its model gave then."""
+    folder = shutil.copytree(STORED / f"format-{version}", Path("stored"))
+    then = json.loads((folder / "finished" / "run.json").read_text())["result"]["seeds"][0]
+    model, xs = zoo.load(folder / "finished"), np.linspace(-1, 1, 18).reshape(3, 6)
+    assert_close(model(xs), np.array(json.loads((folder / "outputs.json").read_text())), 1e-4)
+    assert_close(model(xs), oracles.run(jax.device_get(model), xs), 1e-4)
+    for command, name in (("eval", "finished"), ("resume", "interrupted")):
+        (now,) = strict_json(cli(command, folder / name, "--json").out)["seeds"]
+        assert now["eval"] == pytest.approx(then["eval"], rel=1e-3)
+        assert now["baselines"]["gd"] == pytest.approx(then["baselines"]["gd"], rel=1e-4)
+    assert cli("report", folder).status == 0
+
+
+def test_every_model_keeps_the_names_and_shapes_that_stored_runs_hold():
+    for name, stored in json.loads((STORED / "layouts.json").read_text()).items():
+        model = jax.eval_shape(
+            lambda key, n=name, o=stored["options"]: zoo.create_model(n, 6, 3, key=key, **o),
+            jax.random.key(0),
+        )
+        found = {
+            jax.tree_util.keystr(path, simple=True, separator="."): "x".join(map(str, leaf.shape))
+            for path, leaf in jax.tree.leaves_with_path(model)
+        }
+        assert found == stored["arrays"], name

@@ -1,0 +1,165 @@
+import os
+import re
+import subprocess
+import sys
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from support import KEY, Leaky, RunningSum, assert_close, on_jax, random_model, small
+
+import zoo
+from zoo.api import plan
+from zoo.training import Recipe, Stage, chunk, loop
+from zoo.training.job import key_for
+from zoo.training.optimizers import Schedule, apply_update, init_optimizer
+from zoo.training.scoring import batch_loss, draw, predict
+from zoo.training.soap import scale_by_soap
+
+
+def one_update(model, optimizer, **settings):
+    schedule = Schedule.of(Stage(optimizer, 100, lr=0.1, **settings))
+    zeros, state = jax.tree.map(jnp.zeros_like, model), init_optimizer(optimizer, model)
+    return eqx.filter_jit(apply_update)(optimizer, schedule, jnp.array(0), model, zeros, state)[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "kept"),
+    [
+        ("lru", {"nu", "theta", "log_gamma"}),
+        ("mamba", {"a_log", "dt_bias", "d"}),
+        ("leaky", {"nu"}),
+    ],
+)
+def test_decay_spares_recurrence_parameters(name, kept):
+    zoo.register_model("leaky", Leaky)
+    model = on_jax(random_model(name, dtype=np.float32))
+    moved = jax.tree.leaves(one_update(model, "adamw", weight_decay=0.1))
+    for (path, before), after in zip(jax.tree.leaves_with_path(model), moved, strict=True):
+        np.testing.assert_allclose(after, before * (1 if path[-1].name in kept else 0.99), 1e-6)
+
+
+def test_the_trainer_takes_the_steps_of_a_plain_optax_loop(tmp_path):
+    stage = Stage("adamw", 30, batch_size=4, lr=0.01, weight_decay=0.1)
+    result = zoo.train(Leaky, RunningSum, recipe=Recipe("own", (stage,)), seed=5, out=tmp_path)
+    task, model = RunningSum(key=KEY), Leaky(1, 1, key=key_for(5, "model"))
+    decayed = jax.tree.map(lambda w: w.ndim > 1, model)
+    rate = optax.cosine_decay_schedule(0.01, 30, alpha=1e-3)
+    optimizer = optax.adamw(rate, weight_decay=0.1, mask=lambda _: decayed)
+
+    @jax.jit
+    def step(model, state, key):
+        batch = jax.vmap(task.sample)(jax.random.split(key, 4))
+        grads = jax.grad(lambda m: optax.l2_loss(jax.vmap(m)(batch.inputs), batch.targets).mean())
+        updates, state = optimizer.update(grads(model), state, model)
+        return eqx.apply_updates(model, updates), state
+
+    state = optimizer.init(model)
+    for n in range(30):
+        model, state = step(model, state, jax.random.fold_in(key_for(5, "training"), n))
+    assert_close(result.seeds[0].model, model, 1e-5)
+    assert result.seeds[0].eval != result.seeds[0].validation
+
+
+def test_soap_is_adam_in_the_eigenbases(x64):
+    grads = np.random.default_rng(0).normal(size=(6, 3, 3))
+    soap = scale_by_soap(b1=0.9, b2=0.8, refresh=100)
+    state, update = soap.init(jnp.zeros((3, 3))), jax.jit(soap.update)
+    left, _, right = np.linalg.svd(grads[0])
+    first = second = 0
+    for count, g in enumerate(grads):
+        found, state = update(jnp.asarray(g), state, count=jnp.array(count))
+        rotated = left.T @ g @ right.T
+        first, second = 0.9 * first + 0.1 * rotated, 0.8 * second + 0.2 * rotated**2
+    ratio = first / (1 - 0.9**6) / np.sqrt(second / (1 - 0.8**6))
+    assert_close(found, left @ ratio @ right, 1e-5)
+
+
+def test_unscored_outputs_are_never_computed():
+    task = zoo.create_task("icl-regression", key=KEY)
+    model = on_jax(random_model("gated-rnn", 6, 3, np.float32, hidden_size=64))
+    xs = draw(task, KEY, 1).inputs[0]
+    lean, full = (jax.jit(f) for f in (lambda m: predict(m, task, xs), lambda m: m(xs)[-1:]))
+    assert_close(lean(model), full(model), 1e-5)
+    lean, full = (f.lower(model).compile().cost_analysis()["flops"] for f in (lean, full))
+    assert lean < full / 3
+
+
+@pytest.mark.parametrize("name", zoo.list_models())
+def test_the_chunk_lowers_for_cuda_at_full_precision_with_no_host_callback(name, monkeypatch):
+    for module in ("zoo.ops.method", "zoo.ops.project"):
+        monkeypatch.setattr(sys.modules[module], "current_platform", lambda: "gpu")
+    job = plan(name, "teacher-student", model_options=small(name), task_options={"length": 40})
+    (model, task), stage = job.outline(), job.recipe.stages[0]
+    state = eqx.filter_eval_shape(loop.fresh_state, model, stage)
+    span = chunk.Span(*np.arange(3, dtype=np.int32))
+    with job.settings():
+        traced = jax.jit(lambda *arrays: chunk.run_steps(*arrays, stage.optimizer, 2)).trace(
+            state, task, KEY, span, Schedule.of(stage)
+        )
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
+    assert products and all(line.count("HIGHEST") == 2 for line in products)
+    assert "callback" not in text and "lapack" not in text
+
+
+def test_the_step_is_traced_once_over_chunks_rates_seeds_and_a_resume(tmp_path, monkeypatch):
+    traces = []
+    monkeypatch.setattr(chunk, "batch_loss", lambda *a: traces.append(1) or batch_loss(*a))
+
+    def interrupt(status):
+        if status.step > 5:
+            raise KeyboardInterrupt
+
+    settings = {"model_options": {"hidden_size": 11}, "steps": 400}
+    with pytest.raises(KeyboardInterrupt):
+        zoo.train(Leaky, RunningSum, **settings, out=tmp_path / "a", progress=interrupt)
+    zoo.resume(tmp_path / "a", model=Leaky, task=RunningSum)
+    zoo.train(Leaky, RunningSum, **settings, lr=0.02, seeds=3, out=tmp_path / "b")
+    assert len(traces) == 1
+
+
+def test_seeds_are_sharded_over_any_count_of_devices_and_match_lone_runs(tmp_path):
+    settings = {"model_options": {"hidden_size": 4}, "steps": 12, "optimizer": "adamw"}
+    script = f"""
+import zoo
+for seeds in (2, 4):
+    zoo.train("gated-rnn", "teacher-student", seed=1, seeds=seeds, out=str(seeds), **{settings})
+"""
+    variables = os.environ | {"JAX_NUM_CPU_DEVICES": "3"}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=variables, check=True)
+    assert '"count": 3' in (tmp_path / "4" / "run.json").read_text()
+    for seed, folders in ((2, "24"), (4, "4")):
+        lone = zoo.train(
+            "gated-rnn", "teacher-student", seed=seed, out=tmp_path / f"s{seed}", **settings
+        )
+        for folder in folders:
+            assert_close(zoo.load(tmp_path / folder, seed=seed), lone.seeds[0].model, 1e-4)
+
+
+def test_recipes():
+    def recipe(model="gated-rnn", task="teacher-student", **settings):
+        return plan(model, task, **settings).recipe
+
+    (stage,) = recipe(recipe="paper").stages
+    assert (stage.optimizer, stage.steps, stage.batch_size) == ("adamw", 781_250, 64)
+    assert recipe(task="mqar", recipe="paper").steps == 300_000
+    assert plan("gated-rnn", "icl-regression", recipe="paper").model_options["hidden_size"] == 80
+    assert recipe().guided and recipe(steps=1001).steps == 1001
+    assert not recipe(optimizer="adam").guided and not recipe(recipe="general").guided
+    assert not recipe(model_options={"input_gate": "glu"}).guided
+
+
+def test_the_main_job_beats_gradient_descent(tmp_path):
+    """At the compiler's usual optimisation level, in a process of its own."""
+    script = """
+import zoo
+(seed,) = zoo.train("lru-inout", "icl-regression").seeds
+assert seed.eval["loss"] <= 0.08 < seed.baselines["gd"]["loss"], seed
+"""
+    variables = os.environ | {"XLA_FLAGS": ""}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=variables, check=True)
+    assert next(tmp_path.glob("runs/*/learning-curve.png")).stat().st_size > 10_000
