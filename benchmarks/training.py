@@ -15,7 +15,7 @@ import zoo
 from benchmarks.jax_peers import associative
 from benchmarks.layers import KEY, installed, product_flops
 from benchmarks.race import Contender, Row, race
-from zoo.training.chunk import Span, compiled_steps
+from zoo.training.chunk import Span, compiled_steps, is_small
 from zoo.training.loop import fresh_state
 from zoo.training.optimizers import Schedule
 from zoo.training.recipes import Stage
@@ -39,7 +39,7 @@ def step() -> Iterator[Row]:
 def _ours(model: zoo.SequenceModel, task: zoo.Task, batch: zoo.Example) -> Contender:
     span = Span(*np.array([0, 0, steps := 500], np.int32))
     arguments = (fresh_state(model, STAGE), task, KEY, span, Schedule.of(STAGE), "adamw", 64)
-    function: Any = compiled_steps(jax.default_backend(), False)
+    function: Any = compiled_steps(jax.default_backend(), False, is_small(model, task, 64))
     began = time.perf_counter()
     compiled = function.lower(*arguments).compile()
     seconds, plan = time.perf_counter() - began, compiled.compiled.memory_analysis()

@@ -67,7 +67,7 @@ def test_train_and_eval_show_the_model_beside_its_baselines(cli):
         (f"{MAIN} -t pairs=2000000000", "limit of"),
         (f"{MAIN} --batch-size 1000000000", "limit of"),
         (f"{MAIN} --steps 0", "steps must be positive"),
-        (f"{MAIN} --steps many", "not a valid int"),
+        (f"{MAIN} --steps many", "Invalid value for '--steps'"),
         (f"{MAIN} --lr nan", "lr must be a finite number"),
         (f"{MAIN} --weight-decay -1", "must not be negative"),
         (f"{MAIN} --seeds 0", "seeds must be positive"),

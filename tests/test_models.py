@@ -35,7 +35,7 @@ def test_values_and_gradients_match_a_numpy_loop(x64, name, options):
         ).sum()
 
     @jax.jit
-    def ours(model):
+    def ours(model, direction):
         outputs, tangent = jax.jvp(lambda m: m(XS), (model,), (direction,))
         return (
             outputs,
@@ -44,7 +44,7 @@ def test_values_and_gradients_match_a_numpy_loop(x64, name, options):
         )
 
     with jax.numpy_dtype_promotion("strict"):
-        outputs, tangent, gradient = ours(model)
+        outputs, tangent, gradient = ours(model, direction)
     assert_close(outputs, oracles.run(model, XS), 1e-10)
     backward = sum(jax.tree.leaves(jax.tree.map(np.vdot, gradient, direction)))
     wanted = (moved(1e-7) - moved(-1e-7)) / 2e-7

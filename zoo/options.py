@@ -96,9 +96,10 @@ def resolve_options(
     for name, value in values.items():
         if value is REQUIRED:
             raise ZooError(f"{owner} needs a value for its option '{name}'.")
-        # A plugin gets this check unasked, unless its own default shows that 0 has a meaning.
+        # A plugin gets this check unasked. It allows 0 where the default or the help gives it.
+        zero = options[name].default == 0 or re.search(r"\b0\b", options[name].help)
         is_size = _SIZES.fullmatch(name) and value != options[name].default
-        if is_size and type(value) is int and value < (options[name].default != 0):
+        if is_size and type(value) is int and value < (0 if zero else 1):
             raise ZooError(f"option '{name}' of {owner} must be positive, got {value}.")
     return values
 

@@ -68,8 +68,10 @@ class InContextRegression(zoo.Task):
 
     def sample(self, key: PRNGKeyArray) -> zoo.Example:
         weight_key, x_key = jax.random.split(key)
-        weight = jax.random.normal(weight_key, (self.x_size, self.out_size))
-        xs = jax.random.uniform(x_key, (self.pairs + 1, self.x_size), minval=-1.0) * 3**0.5
+        # Flat draws give the same numbers, and a CPU vectorises them better.
+        weight = jax.random.normal(weight_key, (self.x_size * self.out_size,))
+        xs = jax.random.uniform(x_key, ((self.pairs + 1) * self.x_size,), minval=-1.0) * 3**0.5
+        weight, xs = weight.reshape(self.x_size, -1), xs.reshape(-1, self.x_size)
         ys = xs @ weight * (self.weight_scale / self.x_size) ** 0.5
         is_query = jnp.arange(self.pairs + 1) == self.pairs
         inputs = jnp.concatenate([xs, jnp.where(is_query[:, None], 0, ys)], axis=1)

@@ -58,7 +58,7 @@ class TeacherStudent(zoo.Task):
         self.length, self.teacher = length, teacher
 
     def sample(self, key: PRNGKeyArray) -> zoo.Example:
-        xs = jax.random.normal(key, (self.length, self.in_size))
+        xs = jax.random.normal(key, (self.length * self.in_size,)).reshape(self.length, -1)
         ys = self.attention(xs) if self.teacher == "linear" else self._softmax(xs)
         return zoo.Example(inputs=xs, targets=ys, weights=jnp.ones(self.length))
 

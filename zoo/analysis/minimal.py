@@ -107,7 +107,8 @@ def _in_monomials(weights: GatedWeights, inputs: Inputs, tolerance: float) -> Ga
     if not rates or size * (size + 1) // 2 > min(_MAX_PRODUCTS, inputs[..., 0].size // 2):
         return None
     nu = np.repeat(rates, size // len(rates))
-    basis = replace(weights, in_gate=identity[rows], in_value=identity[columns], nu=nu)
+    unread = np.zeros((1, size))
+    basis = GatedWeights(identity[rows], identity[columns], nu, unread, unread, np.zeros((1, 1)))
     states = basis.states(inputs).reshape(-1, size)
     scale = np.sqrt(np.square(states).mean(0)) + 1e-300
     first, second = np.triu_indices(size)

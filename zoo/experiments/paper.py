@@ -20,7 +20,6 @@ class Experiment:
         figure: `loss`, `excess` (loss minus `gd`), `units`, `terms`, `probes`, `weights` or
             `leaderboard`.
         needed: A width to mark on the figure.
-        folder: Another experiment whose runs this one shares.
         paper: What `--recipe paper` changes besides the recipe, its steps and its batch size.
     """
 
@@ -30,7 +29,6 @@ class Experiment:
     figure: str = "loss"
     x: str = "model"
     needed: int | None = None
-    folder: str | None = None
     paper: dict[str, Any] = field(default_factory=lambda: {"seeds": 4})
 
 
@@ -69,7 +67,6 @@ EXPERIMENTS = {
         2,
         (_IDENTIFY | {"seeds": 1},),
         figure="weights",
-        folder="table1",
         paper={},
     ),
     "figure3a": Experiment(

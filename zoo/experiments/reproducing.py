@@ -75,7 +75,7 @@ def reproduce(
     """
     sweeps = experiment_sweeps(name := canonical(name), recipe, models, steps, seeds)
     experiment = EXPERIMENTS[name]
-    folder = Path(out or Path("runs", experiment.folder or name)).expanduser()
+    folder = Path(out or Path("runs", name)).expanduser()
     runs = run_sweep(sweeps, folder, **execution)
     if execution.get("dry_run"):
         return runs, None

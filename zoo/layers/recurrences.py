@@ -71,7 +71,7 @@ class DenseRecurrence(SequenceModel):
 
     def eigenvalues(self) -> Inexact[np.ndarray, " hidden"]:
         """The eigenvalues of `A`."""
-        return np.linalg.eigvals(np.asarray(self.matrix, np.float64))
+        return np.linalg.eigvals(np.asarray(self.scaled_matrix, np.float64) / self.in_size)
 
     def init_state(self) -> Float[Array, " hidden"]:
         return jnp.zeros(self.in_size, jnp.float32)

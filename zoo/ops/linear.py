@@ -1,5 +1,6 @@
 """The diagonal linear recurrence `h_t = a_t ⊙ h_{t-1} + u_t`."""
 
+import functools
 from typing import Any
 
 import jax
@@ -111,8 +112,17 @@ def _weighted_sum(a: Parts, u: Parts, h: Parts) -> Parts:
         powers = factor if powers is None else _times(powers, factor)
         square = _times(square, square)
     assert powers is not None
-    total = tuple(part.sum(0) for part in _times(_take(powers, slice(1, None)), u))
+    total = tuple(_sum_over_time(part) for part in _times(_take(powers, slice(1, None)), u))
     return _advance(_take(powers, 0), total, h)
+
+
+@jax.custom_jvp
+def _sum_over_time(x: Float[Array, " time *hidden"]) -> Float[Array, "*hidden"]:
+    """A few slices added up fuse into one kernel; under `vmap`, a CPU's reduction is far slower."""
+    return functools.reduce(jnp.add, x) if len(x) <= 32 else x.sum(0)
+
+
+_sum_over_time.defjvps(lambda tangent, _total, _x: tangent.sum(0))
 
 
 def _sequential(a: Parts, u: Parts, h: Parts) -> Parts:

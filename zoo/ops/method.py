@@ -13,7 +13,7 @@ ScanMethod: TypeAlias = Literal["auto", "sequential", "associative", "chunked"]
 _override = jax.make_user_context("auto")
 
 
-def scan_method(method: ScanMethod) -> AbstractContextManager[Any]:
+def scan_method(method: str) -> AbstractContextManager[Any]:
     """Within this context, ops called with `method="auto"` use `method`."""
     require_choice("scan method", method, get_args(ScanMethod))
     return _override(method)

@@ -44,13 +44,18 @@ def _batched(arguments: Any, axes: Any) -> tuple[Array, int]:
     return rows.reshape(*x.shape[:2], len(weight)), x_axis
 
 
+def _weight_gradient(cotangent: Array, x: Array, _weight: Any) -> Array:
+    over_rows = (((0,), (0,)), ((), ()))
+    if x.shape[1] >= min(16, cotangent.shape[1]):
+        return jax.lax.dot_general(cotangent, x, over_rows)
+    # Vector lanes run along the result's last axis, so a narrow one wastes them. The barrier
+    # stops XLA from folding the transpose back into the product.
+    return jax.lax.optimization_barrier(jax.lax.dot_general(x, cotangent, over_rows)).T
+
+
 _project = Primitive("zoo_project")
 _project.def_impl(_plain)
 _project.def_abstract_eval(lambda x, weight: ShapedArray((x.shape[0], weight.shape[0]), x.dtype))
 mlir.register_lowering(_project, mlir.lower_fun(_plain, multiple_results=False))
 batching.primitive_batchers[_project] = _batched
-ad.defbilinear(
-    _project,
-    lambda cotangent, _x, weight: cotangent @ weight,
-    lambda cotangent, x, _weight: jax.lax.dot_general(cotangent, x, (((0,), (0,)), ((), ()))),
-)
+ad.defbilinear(_project, lambda cotangent, _x, weight: cotangent @ weight, _weight_gradient)

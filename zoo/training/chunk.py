@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
-from zoo.model import SequenceModel
+from zoo.model import SequenceModel, parameter_count
 from zoo.task import Example, Task
 from zoo.training.optimizers import Schedule, apply_update
 from zoo.training.scoring import batch_loss, draw
@@ -95,11 +95,32 @@ def run_steps(
 # LLVM's higher levels double the time to compile these small kernels and do not speed them up.
 _CPU_OPTIONS = {"xla_backend_optimization_level": 1, "xla_cpu_prefer_vector_width": 512}
 
+# On small arrays, calling XLA's YNNPACK kernels costs more than they save.
+_SMALL_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
+_SMALL_PARAMETERS, _SMALL_POSITIONS = 32_768, 1024
+
+
+def is_small(model: SequenceModel, task: Task, batch_size: int) -> bool:
+    """Whether the cost of a step lies in launching its kernels, more than in their arithmetic."""
+    length = eqx.filter_eval_shape(lambda: task.sample(jax.random.key(0))).inputs.shape[0]
+    return parameter_count(model) <= _SMALL_PARAMETERS and batch_size * length <= _SMALL_POSITIONS
+
 
 @functools.cache
-def compiled_steps(platform: str, many: bool) -> Callable[..., TrainState]:
+def compiled_steps(platform: str, many: bool, small: bool) -> Callable[..., TrainState]:
     """`run_steps`, jitted. With `many`, the state, task and key have a leading axis over seeds."""
     in_axes = (eqx.if_array(0),) * 3 + (None,) * 4
     function = eqx.filter_vmap(run_steps, in_axes=in_axes) if many else run_steps
-    options: Any = {"compiler_options": _CPU_OPTIONS} if platform == "cpu" else {}
+    if platform != "cpu":
+        return eqx.filter_jit(function)
+    options: Any = {"compiler_options": _known(_CPU_OPTIONS | (_SMALL_OPTIONS if small else {}))}
     return eqx.filter_jit(function, **options)
+
+
+def _known(options: dict[str, Any]) -> dict[str, Any]:
+    """These options, or none if this version of XLA has dropped one."""
+    try:
+        jax.jit(jnp.negative).lower(0.0).compile(options)
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return options

@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from zoo.model import SequenceModel, spectral_radius
 from zoo.task import Task
 from zoo.training import second_order
-from zoo.training.chunk import Span, Tally, TrainState, compiled_steps
+from zoo.training.chunk import Span, Tally, TrainState, compiled_steps, is_small
 from zoo.training.job import Job, key_for
 from zoo.training.optimizers import Schedule, init_optimizer
 from zoo.training.recipes import SECOND_ORDER, Stage
@@ -127,13 +127,14 @@ class _FirstOrder:
         self.shared = (Schedule.of(stage), stage.optimizer, stage.batch_size)
         self.task = self._gather(tasks)
         self.key = self._gather([key_for(seed.seed, "training") for seed in group])
+        small = is_small(group[0].state.model, tasks[0], stage.batch_size)
         with compiling:
+            self.run = compiled_steps(devices[0].platform, self.count > 1, small)
             self([seed.state for seed in group], 0, 0)
 
     def __call__(self, states: Sequence[TrainState], start: int, stop: int) -> list[TrainState]:
         span = Span(*(np.asarray(step, np.int32) for step in (self.origin, start, stop)))
-        run = compiled_steps(self.devices[0].platform, self.count > 1)
-        state = run(self._gather(states), self.task, self.key, span, *self.shared)
+        state = self.run(self._gather(states), self.task, self.key, span, *self.shared)
         arrays, rest = eqx.partition(state, eqx.is_array)
         arrays = jax.device_get(arrays)
         if self.count == 1:

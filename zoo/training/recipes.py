@@ -120,8 +120,8 @@ _SPECIAL: dict[tuple[str, str], tuple[Stage, ...]] = {
         _sparse(
             "soap", 8000, 8, lr=3e-3, floor=0.03, penalty=3e-3, final_penalty=3e-4, shrink=3e-4
         ),
-        _sparse("soap", 6980, 8, lr=1e-3, penalty=3e-4, final_penalty=1e-7, shrink=1e-4),
-        Stage(SECOND_ORDER, 20, 40),
+        _sparse("soap", 6940, 8, lr=1e-3, penalty=3e-4, final_penalty=1e-7, shrink=1e-4),
+        Stage(SECOND_ORDER, 60, 40),
     ),
     ("gated-rnn", "icl-regression"): (
         _sparse("adam", 25_000, 64, lr=3e-3, floor=0.1, penalty=3e-4, shrink=1e-3),

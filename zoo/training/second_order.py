@@ -19,6 +19,9 @@ MAX_PARAMETERS = 4000
 
 INITIAL_DAMPING = 1e-6
 
+_ROUNDING = 2e-13
+"""A loss of this share of the targets' mean square is float32's rounding, and needs no step."""
+
 
 def applies(model: SequenceModel, task: Task) -> bool:
     """Whether this is a least-squares problem that is small enough."""
@@ -74,8 +77,9 @@ def levenberg_marquardt_step(
             return float(0.5 * (residuals @ residuals + pull @ vector**2))
 
         residuals = np.asarray(_residuals(vector, wide, task, batch))
-        if not applies(model, task):
-            return Outcome(model, damping, float(0.5 * residuals @ residuals))
+        loss, scale = float(0.5 * residuals @ residuals), np.nanmean(np.square(batch.targets))
+        if not applies(model, task) or loss < _ROUNDING * scale:
+            return Outcome(model, damping, loss)
         jacobian = np.asarray(_jacobian(vector, wide, task, batch))
         curvature = jacobian @ jacobian.T + np.diag(pull)
         gradient = jacobian @ residuals + pull * vector
@@ -96,7 +100,7 @@ def levenberg_marquardt_step(
                 break
             damping = min(damping * 4, 1e4)
         moved = _cast(eqx.combine(unravel(jnp.asarray(vector)), fixed), np.float32)
-    return Outcome(moved, damping, float(0.5 * residuals @ residuals))
+    return Outcome(moved, damping, loss)
 
 
 def _cast(tree: Any, dtype: type) -> Any:
