@@ -7,6 +7,7 @@ import warnings
 from types import SimpleNamespace
 
 import pytest
+import submitit  # noqa: F401  (imported later, it would close the stream that pytest captures)
 from jaxtyping import install_import_hook
 
 # Tests spend their time compiling, not running.

@@ -12,7 +12,8 @@ from zoo.ops import cell_scan, linear_recurrence
 
 def decay_from(nu: Float[Array, " hidden"]) -> Float[Array, " hidden"]:
     """`exp(-exp(ν))` in at least float32. The cap keeps the gradient finite where it is 0."""
-    return jnp.exp(-jnp.exp(jnp.minimum(nu.astype(jnp.result_type(nu, jnp.float32)), 20.0)))
+    nu = nu if nu.dtype == np.float64 else nu.astype(jnp.float32)
+    return jnp.exp(-jnp.exp(jnp.minimum(nu, 20.0)))
 
 
 def _random_decay(key: PRNGKeyArray, size: int) -> Float[Array, " hidden"]:

@@ -101,10 +101,26 @@ def collect(folder: Path) -> list[Group]:
     for group in found:
         peers = [other for other in found if (other.model, other.task) == (group.model, group.task)]
         group.swept = {
-            k: v for k, v in group.settings.items() if any(p.settings.get(k) != v for p in peers)
+            name: group.settings[name] for name in _varied(peers) if name in group.settings
         }
     _choose_rates(found)
     return found
+
+
+def _varied(peers: Sequence[Group]) -> list[str]:
+    """The settings that vary, without those that merely follow from the recipe or the optimiser."""
+
+    def variants(*names: str) -> int:
+        return len({repr([peer.settings.get(name) for name in names]) for peer in peers})
+
+    names = dict.fromkeys(name for peer in peers for name in peer.settings)
+    cause = "recipe" if variants("recipe") > 1 else "optimizer"
+    return [
+        name
+        for name in names
+        if variants(name) > 1
+        and (name == cause or name.startswith("task.") or variants(cause, name) > variants(cause))
+    ]
 
 
 def _run_folders(folder: Path) -> list[Path]:
