@@ -85,7 +85,8 @@ def long() -> Iterator[Row]:
             ratio = outcome.seconds / short.seconds
             yield Row("gated-rnn, paper recipe", name, outcome.seconds, ratio, outcome.memory)
         job = ("--task", "teacher-student", "-t", "length=16384", "--batch-size", "2")
+        job += ("--optimizer", "adamw", "--lr", "1e-4", "--steps", "3")
         for name in zoo.list_models():
             if name != "transformer":
-                outcome = _train(folder, *job, "--model", name, "--steps", "3", "--lr", "1e-4")
+                outcome = _train(folder, *job, "--model", name)
                 yield Row("3 steps at length 16,384", name, outcome.seconds, 1.0, outcome.memory)

@@ -116,6 +116,11 @@ def scored_suffix(task: Task) -> int | None:
     return suffix() if callable(suffix) else suffix  # pyright: ignore[reportReturnType]
 
 
+def sequence_length(task: Task) -> int:
+    """The number of positions in an example."""
+    return eqx.filter_eval_shape(lambda: task.sample(jax.random.key(0))).inputs.shape[0]
+
+
 def baselines(task: Task) -> dict[str, Predictor]:
     """The task's baselines, if it has any."""
     return dict(getattr(task, "baselines", dict)())

@@ -18,7 +18,7 @@ from zoo.errors import ZooError, summarise
 from zoo.model import SequenceModel, spectral_radius
 from zoo.models import LinearAttention, reduction
 from zoo.models.reduction import GatedWeights, relative_error
-from zoo.task import SquaredError, Task, reference
+from zoo.task import SquaredError, Task, reference, sequence_length
 from zoo.training.scoring import draw
 
 THRESHOLD = 1e-2
@@ -88,7 +88,7 @@ def analyze(model: SequenceModel, task: Task, *, key: PRNGKeyArray | None = None
 class _Examiner:
     def __init__(self, model: SequenceModel, task: Task, key: PRNGKeyArray) -> None:
         self.model, self.task, self.found = model, task, Analysis()
-        length = eqx.filter_eval_shape(task.sample, key).inputs.shape[0]
+        length = sequence_length(task)
         self.batch = eqx.filter_jit(draw)(task, key, max(2 * STRETCH, min(1024, 8192 // length)))
         self.inputs = np.asarray(self.batch.inputs, np.float64)
         self.scored = np.asarray(self.batch.weights) != 0

@@ -85,6 +85,8 @@ def _decays(original: GatedWeights, pruned: GatedWeights, title: str) -> Figure:
     plain.set(xlabel="hidden unit, sorted", ylabel="λ", ylim=(-0.05, 1.05))
     near.set(xlabel="hidden unit, sorted", ylabel="distance to 0 or 1 (floor 1e-16)", yscale="log")
     plain.legend(frameon=False)
+    for panel in (plain, near):
+        panel.locator_params(axis="x", integer=True)
     return figure
 
 

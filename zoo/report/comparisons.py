@@ -85,6 +85,8 @@ def against(
         places = [position(group) for group in own]
         numeric = all(type(place) in (int, float) for place in places)
         ticks = sorted(set(places)) if numeric else list(dict.fromkeys(map(str, places)))
+        if minus:
+            panel.set_yscale("symlog", linthresh=1e-4)
         lines: dict[str, list[Group]] = {}
         for group in own:
             lines.setdefault(group.label(along), []).append(group)
@@ -104,9 +106,7 @@ def against(
         if not numeric or (x != "parameters" and len(ticks) <= 12):
             panel.set_xticks(ticks if numeric else range(len(ticks)), [literal(t) for t in ticks])
             panel.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
-        if minus:
-            panel.set_yscale("symlog", linthresh=1e-4)
-        else:
+        if not minus:
             draw_baselines(panel, _baselines(own, "loss"))
         if marked:
             panel.axvline(marked, color="0.5", linewidth=1, label=f"{marked} units needed")

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from zoo.model import SequenceModel, parameter_count
-from zoo.task import Example, Task
+from zoo.task import Example, Task, sequence_length
 from zoo.training.optimizers import Schedule, apply_update
 from zoo.training.scoring import batch_loss, draw
 
@@ -102,8 +102,8 @@ _SMALL_PARAMETERS, _SMALL_POSITIONS = 32_768, 1024
 
 def is_small(model: SequenceModel, task: Task, batch_size: int) -> bool:
     """Whether the cost of a step lies in launching its kernels, more than in their arithmetic."""
-    length = eqx.filter_eval_shape(lambda: task.sample(jax.random.key(0))).inputs.shape[0]
-    return parameter_count(model) <= _SMALL_PARAMETERS and batch_size * length <= _SMALL_POSITIONS
+    positions = batch_size * sequence_length(task)
+    return parameter_count(model) <= _SMALL_PARAMETERS and positions <= _SMALL_POSITIONS
 
 
 @functools.cache

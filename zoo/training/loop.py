@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from zoo.model import SequenceModel, spectral_radius
-from zoo.task import Task
+from zoo.task import Task, sequence_length
 from zoo.training import second_order
 from zoo.training.chunk import Span, Tally, TrainState, compiled_steps, is_small
 from zoo.training.job import Job, key_for
@@ -105,7 +105,8 @@ def _end_stage(job: Job, stage: Stage, seed: Progress, task: Task) -> Progress:
     if stage.shrink and hasattr(model, "shrink"):
         # The examples of the next step: shrinking sees nothing that training does not.
         key = jax.random.fold_in(key_for(seed.seed, "training"), seed.step)
-        model = model.shrink(eqx.filter_jit(draw)(task, key, 128).inputs, stage.shrink)
+        count = max(2, min(128, 8192 // sequence_length(task)))
+        model = model.shrink(eqx.filter_jit(draw)(task, key, count).inputs, stage.shrink)
     elif seed.step == job.recipe.steps:
         return seed
     following = job.recipe.stage_at(seed.step)[1]
@@ -169,8 +170,8 @@ class _SecondOrder:
 
     def __call__(self, states: Sequence[TrainState], start: int, stop: int) -> list[TrainState]:
         ((model, damping, tally),) = states
-        if not second_order.applies(model, self.task):
-            warnings.warn("this network is too large for Levenberg-Marquardt steps.", stacklevel=1)
+        if not second_order.applies(model, self.task, self.stage.batch_size):
+            warnings.warn("this fit is too large for Levenberg-Marquardt steps.", stacklevel=1)
         for step in range(start, stop):
             penalty = float(Schedule.of(self.stage).at(step - self.origin)[1])
             key = jax.random.fold_in(self.key, step)

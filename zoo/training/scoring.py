@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from zoo.errors import ShapeError
 from zoo.model import SequenceModel
-from zoo.task import Example, Task, baselines, scored_suffix
+from zoo.task import Example, Task, baselines, scored_suffix, sequence_length
 
 Scores: TypeAlias = dict[str, float]
 """Each metric's mean, and its standard error as `NAME_stderr`."""
@@ -95,7 +95,7 @@ def score(
     Those depend on the task and key alone, and hold at least `EVALUATION_POSITIONS` scored
     positions.
     """
-    length = eqx.filter_eval_shape(task.sample, key).inputs.shape[0]
+    length = sequence_length(task)
     count = max(2, min(256, 4096 // length, 2**22 // (length * task.in_size)))
     parts, positions = [], 0
     while positions < EVALUATION_POSITIONS and len(parts) * count < 64 * EVALUATION_POSITIONS:

@@ -11,11 +11,11 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from zoo.model import SequenceModel, parameter_count, recurrent_mask
-from zoo.task import Example, SquaredError, Task
+from zoo.task import Example, SquaredError, Task, scored_suffix, sequence_length
 from zoo.training.scoring import draw, predict
 
-MAX_PARAMETERS = 4000
-"""The cost of a step is cubic in the parameters; a larger model is left as it is."""
+MAX_PARAMETERS, MAX_JACOBIAN = 4000, 2**26
+"""A step is cubic in the parameters and holds the whole Jacobian; a larger fit is left as it is."""
 
 INITIAL_DAMPING = 1e-6
 
@@ -23,9 +23,12 @@ _ROUNDING = 2e-13
 """A loss of this share of the targets' mean square is float32's rounding, and needs no step."""
 
 
-def applies(model: SequenceModel, task: Task) -> bool:
+def applies(model: SequenceModel, task: Task, size: int) -> bool:
     """Whether this is a least-squares problem that is small enough."""
-    return isinstance(task.objective, SquaredError) and parameter_count(model) <= MAX_PARAMETERS
+    parameters = parameter_count(model)
+    residuals = size * (scored_suffix(task) or sequence_length(task)) * task.out_size
+    small = parameters <= MAX_PARAMETERS and parameters * residuals <= MAX_JACOBIAN
+    return small and isinstance(task.objective, SquaredError)
 
 
 class Outcome(NamedTuple):
@@ -78,7 +81,7 @@ def levenberg_marquardt_step(
 
         residuals = np.asarray(_residuals(vector, wide, task, batch))
         loss, scale = float(0.5 * residuals @ residuals), np.nanmean(np.square(batch.targets))
-        if not applies(model, task) or loss < _ROUNDING * scale:
+        if not applies(model, task, size) or loss < _ROUNDING * scale:
             return Outcome(model, damping, loss)
         jacobian = np.asarray(_jacobian(vector, wide, task, batch))
         curvature = jacobian @ jacobian.T + np.diag(pull)
