@@ -189,3 +189,32 @@ def test_a_full_attention_cache_is_an_error_or_nan():
     _, ys = jax.jit(lambda state: model.scan(state, XS[3:5]))(state)
     assert_close(ys[0], model(XS[:4])[3], 1e-5)
     assert np.isnan(ys[1]).all()
+
+
+@pytest.mark.parametrize("name", ["gru", "lstm", "gated-rnn-dense", "gated-rnn"])
+def test_the_order_of_transformations_changes_nothing(x64, name):
+    """These models' ops have their own derivative rules."""
+    model, xs = random_model(name), XS[:30].reshape(6, 5, 3)
+
+    def loss(model, apply=lambda model, x: model(x)):
+        return jnp.square(jax.vmap(apply, (None, 0))(model, xs) - xs[..., :2]).mean()
+
+    def masked(model, x):
+        return zoo.scan_masked(model, model.init_state(), x, np.ones(5, bool))[1]
+
+    wanted = jax.jit(jax.value_and_grad(loss))(model)
+    for staged in (jax.jit(loss), lambda model: loss(model, masked)):
+        assert_close(jax.jit(jax.value_and_grad(staged))(model), wanted, 1e-10)
+    twice = jax.tree.map(lambda w: np.stack([w, w]), model)
+    found = jax.jit(jax.grad(lambda models: jax.vmap(jax.jit(loss))(models).sum()))(twice)
+    assert_close(jax.tree.map(lambda g: g[1], found), wanted[1], 1e-10)
+
+
+@every_model
+def test_a_batch_can_be_split_with_shard_map(name):
+    mesh, split = jax.sharding.Mesh(jax.devices()[:1], "batch"), jax.P("batch")
+    apply = jax.shard_map(
+        lambda model, xs: jax.vmap(model)(xs), mesh=mesh, in_specs=(jax.P(), split), out_specs=split
+    )
+    model = random_model(name, dtype=np.float32)
+    assert jax.eval_shape(apply, model, np.ones((2, 70, 3), np.float32)).shape == (2, 70, 2)

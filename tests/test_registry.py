@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from typing import Literal
 
+import jax
 import numpy as np
 import pytest
 from support import KEY, Leaky, RunningSum, strict_json
@@ -142,3 +143,45 @@ def test_a_run_made_from_a_file_opens_only_when_the_file_is_named_again(cli):
     assert cli("check", "mine.py:RunningSum").status == 0
     (found,) = strict_json(cli("analyze", "run", *code, "--json").out)["seeds"]
     assert found["hidden_units"] is None and found["figures"] and found["skipped"]
+
+
+class Unusual(Leaky):
+    """A key among the fields and in the state, JAX-only eigenvalues, and an argument of its own."""
+
+    key: jax.Array
+
+    def __init__(self, in_size, out_size, *, key, lags=(1, 2), pair: tuple[int, float] = (1, 0.5)):
+        assert type(lags) is tuple and [*map(type, pair)] == [int, float]
+        Leaky.__init__(self, in_size, out_size, key=key, hidden_size=sum(lags))
+        self.key = key
+
+    def eigenvalues(self):
+        return self.nu.at[0].set(2)
+
+    def init_state(self):
+        return Leaky.init_state(self), jax.random.key(0)
+
+    def scan(self, state, xs, gain=1):
+        h, ys = inspect.unwrap(Leaky.scan)(self, state[0], xs)
+        return (h, state[1]), gain * ys
+
+
+def test_an_unusual_model_is_checked_swept_and_reopened(cli):
+    zoo.register_model("unusual", Unusual)
+    zoo.register_task("sum", RunningSum)
+    zoo.testing.check_model("unusual")
+    grid = ("--model", "unusual", "--task", "sum", "-m", "lags=(2,3)", "--steps", 2)
+    (run,) = strict_json(cli("sweep", *grid, "--optimizer", "sgd", "--json").out)["runs"]
+    model = zoo.load(run["run_dir"])
+    assert run["status"] == "done" and model.nu.shape == (5,)
+    assert not model.scan(model.init_state(), np.ones((2, 1)), gain=0)[1].any()
+
+
+def test_narrow_weights_and_refused_options_are_bad_input(cli):
+    def narrow(*sizes, key):
+        return jax.tree.map(lambda w: w.astype("bfloat16"), Leaky(*sizes, key=key))
+
+    zoo.register_model("narrow", narrow)
+    done = cli("train", "--model", "narrow", "--task", "mqar")
+    assert done.status == 2 and "bfloat16 weights" in done.err and not Path("runs").exists()
+    assert cli("check", "mqar", "-t", "length=7").status == 2

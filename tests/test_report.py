@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from support import strict_json
 
+from zoo.report.collect import collect
 from zoo.report.writing import write_report
 
 HOSTILE = "=1+1 <script>document.title='run'</script> $\\oops$ [red]"
@@ -61,6 +62,14 @@ def test_the_csv_is_tidy_and_names_stay_text(folder):
         ]
     assert [row["value"] for row in rows] == ["0.4", "0.6", "0.2", "0.2", "0.7", ""]
     assert (rows[-1]["model"], rows[-1]["status"]) == (f"'{HOSTILE}", "diverged")
+
+
+def test_a_repeated_seed_counts_once(tmp_path):
+    for name in "ab":
+        shutil.copytree(STORED, tmp_path / name)
+    with pytest.warns(UserWarning, match="repeat seed 0"):
+        (group,) = collect(tmp_path)
+    assert len(group.trials) == 1
 
 
 def test_a_folder_without_runs(cli):

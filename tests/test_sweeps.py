@@ -16,6 +16,7 @@ from zoo.experiments import Sweep, read_sweep, run_sweep
 from zoo.experiments.grid import expand
 from zoo.experiments.paper import EXPERIMENTS
 from zoo.experiments.reproducing import experiment_sweeps
+from zoo.report.collect import collect
 
 CLEAN = """\
 models = ["lru", "lstm"]
@@ -65,6 +66,7 @@ def test_a_file_as_people_save_it_works_like_a_clean_one(tmp_path, data):
         ("[0.001]", '[0.001, "fast"]', "lr must be a finite number"),
         ("[4, 8]", "[4, 0]", "must be positive"),
         ("[4, 8]", "[4, 3000000]", "limit of"),
+        ("r_max = 0.9", "[eval_options]\nx_size = 4", "but the model has (6, 3)"),
         ("r_max", "rmax", "Did you mean 'r_max'?"),
         ('"lstm"', '"lstn"', "Did you mean 'lstm'?"),
         ('tasks = ["icl-regression"]', "", "has no 'tasks'"),
@@ -100,6 +102,9 @@ def test_a_sweep_carries_on_past_a_failure_and_then_redoes_only_that(tmp_path, m
     assert "out of memory" in first[1].error
     assert {run.status for run in run_sweep(replace(sweep, seeds=4), tmp_path)} == {"done"}
     assert trained == list("01213")
+    for options, task in (({"length": 3}, "scored at length=3"), ({}, "RunningSum")):
+        run_sweep(replace(sweep, seeds=1, eval_options=options), tmp_path)
+        assert collect(tmp_path)[0].task.endswith(task)
 
 
 @pytest.mark.parametrize("name", [name for name in EXPERIMENTS if name != "leaderboard"])

@@ -136,8 +136,8 @@ def scan_masked(
 
 def _checked(scan: Callable[..., Any]) -> Any:
     @functools.wraps(scan)
-    def checked(self: SequenceModel, state: State, xs: Any) -> Any:
-        return scan(self, *_prepare(self, state, xs))
+    def checked(self: SequenceModel, state: State, xs: Any, *args: Any, **kwargs: Any) -> Any:
+        return scan(self, *_prepare(self, state, xs), *args, **kwargs)
 
     return checked
 
@@ -164,7 +164,12 @@ def _prepare(model: SequenceModel, state: State, xs: Any) -> tuple[State, Any]:
             return jnp.asarray(leaf, jnp.complex128 if wide else jnp.complex64)
         return jnp.asarray(leaf, jnp.float64 if wide else jnp.float32)
 
-    return jax.tree.map(promote, state), promote(xs)
+    state, xs = jax.tree.map(promote, state), promote(xs)
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        # Under `shard_map`, a loop's state must vary over the same devices as its inputs.
+        zero = jnp.zeros_like(xs, shape=())
+        state = jax.tree.map(lambda x: x + zero.astype(x.dtype) if _is_inexact(x) else x, state)
+    return state, xs
 
 
 def _check_input(model: SequenceModel, name: str, value: Any, *, sequence: bool) -> Any:

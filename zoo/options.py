@@ -7,7 +7,7 @@ import math
 import re
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -63,7 +63,7 @@ def read_options(factory: Callable[..., Any], positional: int) -> dict[str, Opti
             with suppress(NameError):
                 kind = typing.get_type_hints(holder, namespace)[name]
         if kind is REQUIRED:
-            kind = type(default) if type(default) in _NAMES else Any
+            kind = type(default) if type(default) in (*_NAMES, tuple, list) else Any
         options[name] = Option(name, kind, default, helps.get(name, ""))
     return options
 
@@ -109,6 +109,18 @@ def option_key(spelled: str) -> str:
     return spelled.strip().lower().replace("-", "_")
 
 
+def split_values(text: str) -> list[str]:
+    """The parts between commas that no bracket encloses."""
+    parts, depth = [""], 0
+    for character in text:
+        depth += (character in "([") - (character in ")]")
+        if character == "," and depth <= 0:
+            parts.append("")
+        else:
+            parts[-1] += character
+    return [part.strip() for part in parts if part.strip()]
+
+
 def convert(what: str, value: Any, kind: Any) -> Any:
     """`value`, which may be text that someone typed, as a `kind`."""
     try:
@@ -146,9 +158,13 @@ def _convert(value: Any, kind: Any) -> Any:
         return int(value) if isinstance(value, Integral) and kind is int else kind(number)
     if kind is str and text is None:
         raise TypeError
-    if (origin or kind) in (tuple, list):
-        items = value.strip("()[] ").split(",") if text is not None else value
-        return (origin or kind)(_convert(x, arguments[0] if arguments else Any) for x in items)
+    if (origin or kind) in (tuple, list, Sequence):
+        items = split_values(re.sub(r"^[(\[](.*)[)\]]$", r"\1", value.strip())) if text else value
+        kinds = arguments or (Any, ...)
+        if origin is not tuple or kinds[-1] is ...:
+            kinds = kinds[:1] * len(items)
+        converted = [_convert(*pair) for pair in zip(items, kinds, strict=True)]
+        return converted if (origin or kind) is list else tuple(converted)
     if text is None or kind is str:
         return value
     if kind == Any:

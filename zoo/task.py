@@ -106,6 +106,9 @@ def validate_example(task: Task, example: Example) -> None:
             raise ShapeError(f"an example's {name} must have shape {shape}, not {found}.")
     if not time or not jnp.issubdtype(example.inputs.dtype, jnp.floating):
         raise ShapeError("an example's inputs must be floating-point rows, such as one-hot tokens.")
+    suffix = scored_suffix(task)
+    if suffix is not None and not (isinstance(suffix, int) and 1 <= suffix <= time):
+        raise ShapeError(f"scored_suffix must be a count from 1 to {time}, not {suffix}.")
     if classes and not jnp.issubdtype(example.targets.dtype, jnp.integer):
         raise ShapeError(f"class indices must be integers, not {example.targets.dtype}.")
 

@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PRNGKeyArray
 
 from zoo.errors import ZooError
 from zoo.model import SequenceModel
@@ -40,12 +41,18 @@ def run_checks(
 ) -> dict[str, str | None]:
     """What is wrong, or `None`, for each check. If the first fails, the others cannot run."""
     resolved = entry.resolve(options)
-    if entry.kind == "model":
-        suite: Any = _ModelChecks(
-            lambda key: entry.build(*sizes, key=key, options=resolved), *sizes
-        )
-    else:
-        suite = _TaskChecks(lambda key: entry.build(key=key, options=resolved))
+
+    def build(key: PRNGKeyArray) -> Any:
+        return entry.build(*sizes if entry.kind == "model" else (), key=key, options=resolved)
+
+    if options:
+        try:
+            shapes_of(build)
+        except ZooError:
+            raise  # Options that the factory refuses are bad input, not a broken contract.
+        except Exception:
+            pass  # The first check says what is wrong.
+    suite = _ModelChecks(build, *sizes) if entry.kind == "model" else _TaskChecks(build)
     problems: dict[str, str | None] = {}
     for title, check in suite.checks().items():
         try:
@@ -65,11 +72,13 @@ def _raise_any(entry: Entry, problems: Mapping[str, str | None]) -> None:
 
 def _differ(first: Any, second: Any, tolerance: float = 1e-4) -> bool:
     """Whether any array differs by more than that share of its largest entry."""
-    pairs = zip(
-        *(jax.tree.leaves(eqx.filter(t, eqx.is_array)) for t in (first, second)), strict=True
-    )
+
+    def arrays(tree: Any) -> list[np.ndarray]:
+        return [np.asarray(x, complex) for x in Checkpoint.of({"": tree}, {}).arrays.values()]
+
+    pairs = zip(arrays(first), arrays(second), strict=True)
     return not all(
-        np.allclose(a, b, rtol=0, atol=tolerance * np.abs(a).max(initial=0) + 1e-30)
+        np.allclose(a, b, rtol=0, atol=tolerance * np.nan_to_num(np.abs(a)).max(initial=0) + 1e-30)
         for a, b in pairs
     )
 
@@ -125,6 +134,9 @@ class _ModelChecks:
     def real_leaves(self) -> str | None:
         if names := _named(self.model, np.iscomplexobj):
             return f"{names} is complex. Keep its real and imaginary parts as two real arrays."
+        leaves = [leaf for leaf in jax.tree.leaves(self.model) if eqx.is_array(leaf)]
+        if any(jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4 for x in leaves):
+            return "a weight has less than 32 bits. Keep it in float32 and cast it in scan."
         return None if _named(self.model, lambda _: True) else "there is no array to train."
 
     def causality(self) -> str | None:
@@ -220,9 +232,7 @@ class _TaskChecks:
         return None
 
     def suffix(self) -> str | None:
-        suffix, length = scored_suffix(self.task), self.batch.weights.shape[1]
-        if suffix is not None and not (isinstance(suffix, int) and 1 <= suffix <= length):
-            return f"scored_suffix must be a count from 1 to the length, {length}, not {suffix}."
+        suffix = scored_suffix(self.task)
         if suffix and self.batch.weights[:, :-suffix].any():
             return f"scored_suffix is {suffix}, but an earlier position has a weight."
         return None

@@ -3,7 +3,6 @@
 import time
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -55,17 +54,8 @@ def evaluate(
     """
     began, run = time.monotonic(), RunDirectory(run_dir)
     record = run.read()
-    trained = job_from_json(record, model, task)
-    options = trained.task.resolve({**trained.task_options, **(task_options or {})})
-    small = tuple(replace(stage, batch_size=2) for stage in trained.recipe.stages)
-    job = replace(trained, task_options=options, recipe=replace(trained.recipe, stages=small))
     devices = select_devices(device)
-    footprint = job.check(memory_limit(devices[0]))
-    before = (record["footprint"]["in_size"], record["footprint"]["out_size"])
-    if (after := (footprint.in_size, footprint.out_size)) != before:
-        raise ZooError(
-            f"these task options give input and output sizes {after}, but the model has {before}."
-        )
+    job = job_from_json(record, model, task).shifted(task_options or {}, memory_limit(devices[0]))
 
     def one(seed: int) -> SeedResult:
         if entry := diverged(record, seed):
@@ -75,10 +65,8 @@ def evaluate(
         instance = job.build_task(seed)
         scores, others = score(network, instance, key_for(seed, "evaluation"))
         validation, _ = score(network, instance, key_for(seed, "validation"), with_baselines=False)
-        status, size = (
-            "done" if step == job.recipe.steps else "unfinished",
-            parameter_count(network),
-        )
+        status = "done" if step == job.recipe.steps else "unfinished"
+        size = parameter_count(network)
         return SeedResult(seed, status, step, scores, others, validation, size, network)
 
     with job.settings(devices[0]):

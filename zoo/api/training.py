@@ -55,8 +55,8 @@ def plan(
         task_entry.resolve(task_options or {}),
         chosen,
         tuple(range(seed, seed + seeds)),
-        precision,
-        scan,
+        str(precision).strip().lower(),
+        str(scan).strip().lower(),
     )
 
 

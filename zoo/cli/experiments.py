@@ -13,6 +13,7 @@ import zoo
 from zoo.cli import flags
 from zoo.cli.display import note, print_json, print_table
 from zoo.errors import Interrupted, require_choice
+from zoo.options import split_values
 
 if TYPE_CHECKING:
     from zoo.experiments.sweeping import SweptRun
@@ -61,7 +62,7 @@ def sweep(
     given: dict[str, Any] = {"recipe": recipe, "steps": steps, "batch_size": batch_size, "lr": lr}
     given |= {"optimizer": optimizer, "weight_decay": weight_decay, "parameters": parameters}
     given |= {"models": model and ",".join(model), "tasks": task and ",".join(task)}
-    changes: dict[str, Any] = {key: _split(text) for key, text in given.items() if text}
+    changes: dict[str, Any] = {key: split_values(text) for key, text in given.items() if text}
     if seeds is not None:
         changes["seeds"] = seeds
     if not file and not (model and task):
@@ -71,7 +72,7 @@ def sweep(
         ("-m", "model_options", model_options),
         ("-t", "task_options", task_options),
     ):
-        typed = {name: _split(text) for name, text in flags.parse_pairs(flag, pairs).items()}
+        typed = {name: split_values(text) for name, text in flags.parse_pairs(flag, pairs).items()}
         changes[key] = {**getattr(grid, key), **typed}
     folder = out or Path("runs", file.stem if file else "sweep")
     execution = _execution(dry_run, device, workers, cluster, partition, gpus, minutes, memory)
@@ -127,17 +128,13 @@ def reproduce(
         if as_json:
             return print_json({"experiments": rows})
         return print_table(["name", "minutes on 2 cores", ""], (row.values() for row in rows))
-    models = _split(",".join(model)) if model else []
+    models = split_values(",".join(model)) if model else []
     execution = _execution(dry_run, device, workers, cluster, partition, gpus, minutes, memory)
     with _resumable(), redirect_stdout(sys.stderr):
         runs, written = zoo.experiments.reproduce(
             name, recipe=recipe, models=models, steps=steps, seeds=seeds, out=out, **execution
         )
     _conclude(runs, written, as_json)
-
-
-def _split(text: str) -> list[str]:
-    return [value.strip() for value in text.split(",") if value.strip()]
 
 
 def _execution(

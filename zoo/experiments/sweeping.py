@@ -69,6 +69,8 @@ def run_sweep(
     for index, cell in enumerate(cells):
         if not all((out / name / "run.json").exists() for name in cell.runs):
             footprints[index] = cell.job.check(memory)
+        if cell.eval_options:
+            cell.job.shifted(cell.eval_options, memory)
 
     def order_for(cell: Cell, name: str) -> Order:
         folder = str((out / name).resolve())

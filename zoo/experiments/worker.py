@@ -44,7 +44,7 @@ class Order:
         untrained = len(record["result"]["seeds"]) < len(record["seeds"])
         due = {
             "train": untrained or not (run.path / CURVE_FILE).exists(),
-            "evaluate": self.eval_options and shifted.get("task_options") != self.eval_options,
+            "evaluate": shifted.get("task_options", {}) != self.eval_options,
             "analyze": self.analyze and not (run.path / ANALYSIS_FILE).exists(),
         }
         return [name for name, needed in due.items() if needed]
@@ -61,7 +61,9 @@ class Order:
             due = self.remaining()
             if "train" in due:
                 api.resume(folder, device=self.device, **code)
-            if "evaluate" in due:
+            if "evaluate" in due and not self.eval_options:
+                (folder / SHIFTED_FILE).unlink()
+            elif "evaluate" in due:
                 options = self.eval_options
                 result = api.evaluate(folder, task_options=options, device=self.device, **code)
                 document = {"task_options": options, "seeds": result.to_json()["seeds"]}

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from zoo._typing import typed
@@ -60,9 +59,12 @@ def _scan_jvp(cell: Cell, primals: Any, tangents: Any) -> Any:
 
     def record(state: Arrays, x: Arrays) -> tuple[Arrays, Any]:
         products = tuple(state[0] @ w for w in matrices)
-        return cell(state, x, products), (state, products)
+        following = cell(state, x, products)
+        return following, (state, products, following[0])
 
-    final, (before, products) = jax.lax.scan(record, state, inputs)
+    # The outputs come from the scan, as in `_scan`, though `before` holds them too. Under `vmap`,
+    # JAX assumes that a staged function and its rule put the batch axis in the same place.
+    final, (before, products, outputs) = jax.lax.scan(record, state, inputs)
     d_direct = tuple(project(before[0], d_w) for d_w in d_weight)
 
     @partial(jax.checkpoint, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
@@ -73,4 +75,4 @@ def _scan_jvp(cell: Cell, primals: Any, tangents: Any) -> Any:
         return d_state, d_state[0]
 
     d_outputs = jax.lax.scan(step, d_state, ((before, inputs, products), d_inputs, d_direct))
-    return (final, jnp.concatenate([before[0][1:], final[0][None]])), d_outputs
+    return (final, outputs), d_outputs

@@ -59,6 +59,20 @@ class Group:
     def problems(self) -> list[str]:
         return [f"seed {t.seed} {t.note}" for t in self.trials if t.status != "done"]
 
+    def add(self, trials: Iterable[Trial]) -> None:
+        """Take in more trials. A repeated seed is no new evidence, so it counts once."""
+        kept = {trial.seed: trial for trial in self.trials}
+        for trial in trials:
+            if (first := kept.setdefault(trial.seed, trial)) is trial:
+                continue
+            if first.status in ("unfinished", "failed"):
+                kept[trial.seed] = trial
+            warnings.warn(
+                f"{first.run_dir} and {trial.run_dir} repeat seed {trial.seed}; it counts once.",
+                stacklevel=2,
+            )
+        self.trials = list(kept.values())
+
     def values(self, metric: str, split: str = "eval") -> list[float]:
         found = (trial.result[split].get(metric) for trial in self.done)
         return [value for value in found if value is not None]
@@ -94,7 +108,7 @@ def collect(folder: Path) -> list[Group]:
             repr((group.model, group.task, group.method, group.settings)), group
         )
         if same is not group:
-            same.trials += group.trials
+            same.add(group.trials)
     if not groups:
         raise ZooError(f"{folder} holds no run. Make some with zoo train or zoo sweep.")
     found = list(groups.values())

@@ -1,14 +1,14 @@
 """A job: a model, a task, a recipe and seeds, resolved and checked before anything compiles."""
 
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar, get_args
 
 import equinox as eqx
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from zoo.errors import ZooError, require_choice, summarise
@@ -54,7 +54,7 @@ class Job:
     recipe: Recipe
     seeds: tuple[int, ...]
     precision: str = "highest"
-    scan: ScanMethod = "auto"
+    scan: str = "auto"
 
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, get_args(Precision))
@@ -92,6 +92,23 @@ class Job:
             with blame(str(self.model)):
                 return shapes_of(lambda key: self._model(task.in_size, task.out_size, key)), task
 
+    def shifted(self, options: Mapping[str, Any], memory: int) -> "Job":
+        """This job with some task options changed, checked for scoring the same models."""
+        small = tuple(replace(stage, batch_size=2) for stage in self.recipe.stages)
+        job = replace(
+            self,
+            task_options=self.task.resolve({**self.task_options, **options}),
+            recipe=replace(self.recipe, stages=small),
+        )
+        task, footprint = self.outline()[1], job.check(memory)
+        before, after = (task.in_size, task.out_size), (footprint.in_size, footprint.out_size)
+        if before != after:
+            raise ZooError(
+                f"these task options give input and output sizes {after}, "
+                f"but the model has {before}."
+            )
+        return job
+
     def check(self, memory: int) -> Footprint:
         """Trace a training step on shapes alone, so that any fault shows before the run exists."""
         model, task = self.outline()
@@ -110,8 +127,12 @@ class Job:
                 kept, state = eqx.filter_eval_shape(_try_gradient, model, task, key, batch_size)
         needed += _bytes(kept)
         _require_room(needed, memory)
-        leaves = [leaf for leaf in jax.tree.leaves(model) if hasattr(leaf, "dtype")]
-        if any(np.issubdtype(leaf.dtype, np.complexfloating) for leaf in leaves):
+        dtypes = [leaf.dtype for leaf in jax.tree.leaves(model) if hasattr(leaf, "dtype")]
+        if narrow := [d for d in dtypes if jnp.issubdtype(d, jnp.floating) and d.itemsize < 4]:
+            raise ZooError(
+                f"{self.model} has {narrow[0]} weights. Keep them in float32 and cast in scan."
+            )
+        if any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in dtypes):
             raise ZooError(
                 f"{self.model} has complex weights. Keep real and imaginary parts apart."
             )

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from zoo.model import SequenceModel, spectral_radius
+from zoo.model import SequenceModel, on_device, spectral_radius
 from zoo.task import Task, sequence_length
 from zoo.training import second_order
 from zoo.training.chunk import Span, Tally, TrainState, compiled_steps, is_small
@@ -94,7 +94,7 @@ def _log(seed: Progress, steps: int) -> Progress:
     row = {"seed": seed.seed, "step": seed.step, "loss": float(np.asarray(tally.loss_sum)) / steps}
     if not all(np.isfinite(np.asarray(weight)).all() for weight in weights):
         tally = tally._replace(diverged_at=np.asarray(seed.step, np.int32))
-    elif (radius := spectral_radius(model)) is not None:
+    elif (radius := spectral_radius(on_device(model))) is not None:
         row["spectral_radius"] = radius
     state = seed.state._replace(tally=tally._replace(loss_sum=np.zeros((), np.float32)))
     return replace(seed, state=state, history=(*seed.history, row))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+from zoo.errors import RunError, summarise
 from zoo.model import on_device
 from zoo.training.devices import cores
 from zoo.training.job import Job, key_for
@@ -72,7 +73,7 @@ def run_job(
             except queue.Empty:
                 continue
             if isinstance(event, BaseException):
-                raise event
+                raise RunError(f"training failed: {summarise(event)}") from event
             remaining -= isinstance(event, Finished)
             yield event
     finally:
