@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from benchmarks import jax_peers
 from benchmarks.race import Contender, Row, jitted, race
 from zoo.layers import GRULayer, LRULayer, LSTMLayer, MambaLayer
-from zoo.ops import ScanMethod, matrix_recurrence
+from zoo.ops import matrix_recurrence
 
 SHAPES = ((64, 32, 64), (8, 1024, 128))
 KEY = jax.random.key(0)
@@ -102,7 +102,7 @@ def matrix() -> Iterator[Row]:
         "mamba2": {"log_decay": decay[..., :1]},
     }
 
-    def apply(method: ScanMethod, _: None, head: dict[str, Any]) -> Array:
+    def apply(method: Any, _: None, head: dict[str, Any]) -> Array:
         return matrix_recurrence(**head, state=jnp.zeros((size, size)), method=method)[1]
 
     for name, rule in rules.items():

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias, dataclass_transform, no_type_check
+from typing import TYPE_CHECKING, Any, TypeAlias, no_type_check
 
 import equinox as eqx
 import jax
@@ -18,13 +18,16 @@ State: TypeAlias = Any
 """Any pytree of arrays whose structure and shapes stay the same from step to step."""
 
 
-def recurrent_field(**kwargs: Any) -> Any:
-    """Mark a field as a recurrence parameter: no weight decay, and its own learning rate."""
-    return eqx.field(metadata={**kwargs.pop("metadata", {}), "recurrent": True}, **kwargs)
+if TYPE_CHECKING:
+    # To a static checker this declares a field; any other call would count as a default value.
+    recurrent_field = eqx.field
+else:
+
+    def recurrent_field(**kwargs: Any) -> Any:
+        """Mark a field as a recurrence parameter: no weight decay, and its own learning rate."""
+        return eqx.field(metadata={**kwargs.pop("metadata", {}), "recurrent": True}, **kwargs)
 
 
-# Tells static checkers that `recurrent_field()` declares a field and is not its default.
-@dataclass_transform(field_specifiers=(dataclasses.field, eqx.field, recurrent_field))
 class SequenceModel(eqx.Module):
     """A causal, deterministic map from one unbatched sequence to another.
 

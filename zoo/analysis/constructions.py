@@ -100,13 +100,16 @@ def _side_by_side(heads: list[GatedWeights]) -> GatedWeights:
     def each(name: str) -> list[np.ndarray]:
         return [getattr(head, name) for head in heads]
 
+    def diagonal(name: str) -> np.ndarray:
+        return np.asarray(scipy.linalg.block_diag(*each(name)))
+
     side = heads[0].side
     return GatedWeights(
         np.concatenate(each("in_gate")),
         np.concatenate(each("in_value")),
         np.concatenate(each("nu")),
-        np.concatenate(each("out_gate")) if side else scipy.linalg.block_diag(*each("out_gate")),
-        scipy.linalg.block_diag(*each("out_value")),
+        np.concatenate(each("out_gate")) if side else diagonal("out_gate"),
+        diagonal("out_value"),
         np.concatenate(each("readout"), axis=1),
         side=side,
     )

@@ -93,7 +93,8 @@ EXPERIMENTS = {
                 TEACHER,
                 model_options=_widths(24, 42, 64, 84, 112),
                 task_options={"size": 12, "rank": 6},
-                steps=6000,
+                steps=20000,
+                seeds=2,
             ),
         ),
         x="hidden_size",
@@ -131,7 +132,7 @@ EXPERIMENTS = {
     "figure4b": Experiment(
         "At doubled variance, large nonlinear models beat gd, GRU most; MLP gates hurt.",
         5,
-        (_sweep([*GATED, *LRUS, "lstm", "gru"], REGRESSION, **_SHIFT),),
+        (_sweep([*GATED, *LRUS, "lstm", "gru"], REGRESSION, seeds=3, **_SHIFT),),
     ),
     "figure6": Experiment(
         "Figures 4a and 4b against parameter count, for all LRU variants.",

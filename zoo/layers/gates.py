@@ -1,6 +1,6 @@
 """Maps that act on each position alone. All accept any leading axes."""
 
-from typing import Literal, TypeAlias, get_args
+from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
 
 import equinox as eqx
 import jax
@@ -70,6 +70,9 @@ class _TwoBranches(eqx.Module):
 class BilinearGate(_TwoBranches):
     """The product of two linear maps, `(W_m x) ⊙ (W_x x)`."""
 
+    if TYPE_CHECKING:  # Static checkers do not see an inherited `__init__`.
+        __init__ = _TwoBranches.__init__
+
     @typed
     def __call__(
         self, x: Float[ArrayLike, "*batch {self.gate.shape[1]}"]
@@ -79,6 +82,9 @@ class BilinearGate(_TwoBranches):
 
 class GLU(_TwoBranches):
     """The gated linear unit `σ(W_m x) ⊙ (W_x x)`."""
+
+    if TYPE_CHECKING:
+        __init__ = _TwoBranches.__init__
 
     @typed
     def __call__(

@@ -1,9 +1,8 @@
 """The classic recurrent networks."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-import equinox as eqx
 from jaxtyping import PRNGKeyArray
 
 from zoo.layers import ElmanLayer, GateKind, GRULayer, LSTMLayer, Stack
@@ -11,7 +10,7 @@ from zoo.model import SequenceModel
 
 
 class _CellStack(Stack):
-    _layer: eqx.AbstractClassVar[Callable[..., SequenceModel]]
+    _layer: ClassVar[Callable[..., SequenceModel]]
 
     def __init__(
         self,
@@ -45,14 +44,23 @@ class LSTM(_CellStack):
 
     _layer: ClassVar = LSTMLayer
 
+    if TYPE_CHECKING:  # Static checkers do not see an inherited `__init__`.
+        __init__ = _CellStack.__init__
+
 
 class GRU(_CellStack):
     """Gated recurrent units (Cho et al. 2014)."""
 
     _layer: ClassVar = GRULayer
 
+    if TYPE_CHECKING:
+        __init__ = _CellStack.__init__
+
 
 class Elman(_CellStack):
     """The plain tanh recurrent network (Elman 1990)."""
 
     _layer: ClassVar = ElmanLayer
+
+    if TYPE_CHECKING:
+        __init__ = _CellStack.__init__

@@ -1,6 +1,6 @@
 """Models whose state is a matrix per head. They differ only in how it decays and is written."""
 
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from jaxtyping import PRNGKeyArray
 
@@ -66,11 +66,17 @@ class GLA(_MatrixStack):
 
     _rule: ClassVar = "gla"
 
+    if TYPE_CHECKING:  # Static checkers do not see an inherited `__init__`.
+        __init__ = _MatrixStack.__init__
+
 
 class DeltaNet(_MatrixStack):
     """Linear attention that overwrites what a key held, by the delta rule (Yang et al. 2024)."""
 
     _rule: ClassVar = "deltanet"
+
+    if TYPE_CHECKING:
+        __init__ = _MatrixStack.__init__
 
 
 class GatedDeltaNet(_MatrixStack):
@@ -78,8 +84,14 @@ class GatedDeltaNet(_MatrixStack):
 
     _rule: ClassVar = "gated-deltanet"
 
+    if TYPE_CHECKING:
+        __init__ = _MatrixStack.__init__
+
 
 class Mamba2(_MatrixStack):
     """Mamba-2: a selective state space with one decay for each head (Dao and Gu 2024)."""
 
     _rule: ClassVar = "mamba2"
+
+    if TYPE_CHECKING:
+        __init__ = _MatrixStack.__init__

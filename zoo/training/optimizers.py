@@ -42,7 +42,7 @@ class Schedule(NamedTuple):
         fall = jnp.maximum(progress - self.warmup, 0) / (1 - self.warmup)
         cosine = self.floor + (1 - self.floor) * jnp.cos(0.5 * jnp.pi * fall) ** 2
         ratio = self.final_penalty / jnp.maximum(self.penalty, 1e-30)
-        return rise * cosine * self.lr, ratio**progress * self.penalty
+        return rise * cosine * self.lr, jnp.power(ratio, progress) * self.penalty
 
 
 def _direction(optimizer: str) -> optax.GradientTransformationExtraArgs:
