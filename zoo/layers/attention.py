@@ -40,7 +40,9 @@ class SoftmaxAttention(SequenceModel):
         head_size(width, heads)
         require_positive(capacity=capacity)
         *keys, out_key = jax.random.split(key, 4)
-        self.to_qkv = tuple(Linear(width, width, key=key, use_bias=True) for key in keys)
+        query, key_map, value = (Linear(width, width, key=key, use_bias=True) for key in keys)
+        # Attention starts almost uniform. From sharp random patterns, recall may never be found.
+        self.to_qkv = (*jax.tree.map(lambda weight: 0.1 * weight, (query, key_map)), value)
         self.to_out = Linear(width, width, key=out_key)
         self.heads, self.capacity = heads, capacity
 
