@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from zoo.report.collect import Group, by_task
 from zoo.report.curves import draw_baselines, mean_baselines
@@ -103,9 +104,11 @@ def against(
                 panel.plot([place] * len(values), values, ".", color=colour, alpha=0.45)
         if numeric and ticks[0] > 0 and ticks[-1] >= 8 * ticks[0]:  # pyright: ignore[reportOperatorIssue]
             panel.set_xscale("log")
+            panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            panel.xaxis.set_major_formatter("{x:,g}")
         if not numeric or (x != "parameters" and len(ticks) <= 12):
             panel.set_xticks(ticks if numeric else range(len(ticks)), [literal(t) for t in ticks])
-            panel.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
+        panel.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
         if not minus:
             draw_baselines(panel, _baselines(own, "loss"))
         if marked:
