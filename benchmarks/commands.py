@@ -15,6 +15,14 @@ from benchmarks.race import Row
 
 MAIN = ("--model", "lru-inout", "--task", "icl-regression")
 
+# A child's peak starts at its parent's, so a small process stands in between and reports it.
+_LAUNCHER = """
+import resource, subprocess, sys
+status = subprocess.call([sys.executable, "-m", "zoo.cli", *sys.argv[1:]])
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)
+sys.exit(status)
+"""
+
 
 class Outcome(NamedTuple):
     seconds: float
@@ -29,7 +37,7 @@ def _train(folder: str, *arguments: str) -> Outcome:
     began, first_step, lines = time.perf_counter(), 0.0, []
     with tempfile.TemporaryFile() as output:
         process = subprocess.Popen(
-            [sys.executable, "-m", "zoo.cli", "train", "--json", *arguments],
+            [sys.executable, "-c", _LAUNCHER, "train", "--json", *arguments],
             cwd=folder,
             env=os.environ | variables,
             stdout=output,
@@ -40,13 +48,12 @@ def _train(folder: str, *arguments: str) -> Outcome:
             lines.append(line)
             if not first_step and line.startswith("step "):
                 first_step = time.perf_counter() - began
-        _, process.returncode, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - began
-        if process.returncode:
+        if process.wait():
             raise AssertionError(f"zoo train {' '.join(arguments)} failed:\n{''.join(lines)}")
         output.seek(0)
         unit = 1 if sys.platform == "darwin" else 1024
-        return Outcome(seconds, first_step, unit * usage.ru_maxrss, json.load(output))
+        return Outcome(seconds, first_step, unit * int(lines[-1]), json.load(output))
 
 
 def startup() -> Iterator[Row]:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-ROUNDS, ROUND_SECONDS = 9, 0.15
+ROUND_SECONDS = 0.15
 TOLERANCE = 1e-3
 
 
@@ -62,14 +62,16 @@ def jitted(name: str, function: Callable[..., Any], *arguments: Any, **settings:
     return Contender(name, run, settings.get("keep", lambda x: x)(run()), memory, seconds)
 
 
-def race(work: str, contenders: Sequence[Contender], flops: float | None = None) -> list[Row]:
+def race(
+    work: str, contenders: Sequence[Contender], flops: float | None = None, rounds: int = 9
+) -> list[Row]:
     """Check that all agree with the first, then time them in turns and take medians."""
     ours = contenders[0]
     for other in contenders[1:]:
         for a, b in zip(*(jax.tree.leaves(c.results) for c in (ours, other)), strict=True):
             if not (error := np.abs(a - np.asarray(b)).max() / np.abs(a).max()) <= TOLERANCE:
                 raise AssertionError(f"{work}: {other.name} differs from ours by {error:.2g}")
-    turns = [[_turn(contender) for contender in contenders] for _ in range(ROUNDS)]
+    turns = [[_turn(contender) for contender in contenders] for _ in range(rounds)]
     medians = [statistics.median(times) for times in zip(*turns, strict=True)]
     return [
         Row(

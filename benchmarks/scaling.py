@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 import zoo
-from benchmarks.layers import KEY, ours
-from benchmarks.race import Row, race
+from benchmarks.layers import KEY
+from benchmarks.race import Row, jitted, race
 
-MODELS = ("gated-rnn", "lru-inout", "lstm", "mamba", "gated-deltanet")
+MODELS = ("gated-rnn", "lru-inout", "lstm", "mamba", "deltanet")
 
 # Batch, length and width. Arithmetic grows 10 times with the first two, and up to 100 with width.
 SIZES = {
@@ -20,11 +22,26 @@ SIZES = {
 }
 
 
+STEPS = 8
+
+
+def _descend(model: zoo.SequenceModel, xs: Float[Array, "batch time in"]) -> zoo.SequenceModel:
+    """Several steps in one call, as in the trainer: fresh memory is faulted in once for all."""
+    gradient = jax.grad(lambda model: jnp.square(jax.vmap(model)(xs)).mean())
+
+    def step(_: Array, model: zoo.SequenceModel) -> zoo.SequenceModel:
+        return jax.tree.map(lambda w, g: w - 1e-9 * g, model, gradient(model))
+
+    return jax.lax.fori_loop(0, STEPS, step, model)
+
+
 def scaling() -> Iterator[Row]:
     for name in MODELS:
         contenders = []
         for label, (batch, length, width) in SIZES.items():
             model = zoo.create_model(name, 8, 8, key=KEY, hidden_size=width)
             xs = jax.random.normal(KEY, (batch, length, 8))
-            contenders.append(replace(ours(model, xs), name=label, results=()))
-        yield from race(f"{name} {SIZES['base']}", contenders)
+            contenders.append(
+                replace(jitted(label, _descend, model, xs), results=(), repeats=STEPS)
+            )
+        yield from race(f"{name} {SIZES['base']}", contenders, rounds=3)

@@ -17,10 +17,10 @@ MAIN = "--model lru-inout --task icl-regression"
 
 
 def pairs():
-    """Each model on one task, which covers every task; the other pairs are exhaustive."""
+    """Each task with one model; the other pairs are exhaustive."""
     for row, model in enumerate(MODELS):
         for column, task in enumerate(TASKS):
-            marks = () if row % len(TASKS) == column else pytest.mark.exhaustive
+            marks = () if row == len(MODELS) - 1 - 2 * column else pytest.mark.exhaustive
             yield pytest.param(model, task, marks=marks)
 
 

@@ -47,14 +47,14 @@ _SHIFT = {"eval_options": {"weight_scale": 2.0}}
 EXPERIMENTS = {
     "table1": Experiment(
         "The student identifies the teacher; pruning leaves 10 memory and 4 forget units of 100.",
-        8,
+        4,
         (_IDENTIFY,),
         figure="units",
         paper={"seeds": 1},
     ),
     "table1-adamw": Experiment(
         "The same claim under plain AdamW for 200,000 steps, with weak and with strong decay.",
-        27,
+        18,
         (
             _IDENTIFY
             | {"recipe": "paper", "seeds": 1, "steps": 200_000, "weight_decay": [1e-4, 0.1]},
@@ -71,7 +71,7 @@ EXPERIMENTS = {
     ),
     "figure3a": Experiment(
         "At d = 4, loss falls to zero near twice the 14 units needed.",
-        3,
+        2,
         (
             _sweep(
                 "gated-rnn",
@@ -102,7 +102,7 @@ EXPERIMENTS = {
     ),
     "figure3c": Experiment(
         "On regression, loss minus gd falls to zero near the low-rank size, 9 + 3.",
-        3,
+        1,
         (
             _sweep(
                 "gated-rnn",
@@ -118,7 +118,7 @@ EXPERIMENTS = {
     ),
     "figure4a": Experiment(
         "At d = 6, gated RNNs fit best and lru-inout beats lru; MLP gates, LSTM and GRU fit badly.",
-        10,
+        4,
         (
             _sweep(
                 [*GATED, "lru", "lru-inout", "lru-inout-mlp", "lstm", "gru"],
@@ -136,7 +136,7 @@ EXPERIMENTS = {
     ),
     "figure6": Experiment(
         "Figures 4a and 4b against parameter count, for all LRU variants.",
-        7,
+        4,
         (
             _sweep(LRUS, TEACHER, model_options=_widths(16, 32, 64), **_SIX),
             _sweep(LRUS, REGRESSION, model_options=_widths(16, 32, 48), **_SHIFT),
@@ -145,7 +145,7 @@ EXPERIMENTS = {
     ),
     "table2": Experiment(
         "Output 1 of the regression RNN has three terms, x_j² y_1, each near η*.",
-        6,
+        2,
         (
             _sweep("gated-rnn", REGRESSION, recipe="fast", seeds=4, analyze=True),
             _sweep("gated-rnn", REGRESSION, recipe="paper", analyze=True),
@@ -154,18 +154,18 @@ EXPERIMENTS = {
     ),
     "recall": Experiment(
         "Side gating solves recall with an attention-like algorithm; in-out gating finds another.",
-        2,
+        1,
         (_sweep(["gated-rnn", "gated-rnn-side"], "associative-recall", seeds=3, analyze=True),),
         figure="probes",
     ),
     "ablation": Experiment(
         "GLU against MLP gates on regression, under AdamW and under SOAP.",
-        3,
+        1,
         (_sweep(["lru-inout", "lru-inout-mlp"], REGRESSION, optimizer=["adamw", "soap"], seeds=3),),
     ),
     "leaderboard": Experiment(
         "Every registered model on three tasks, at 16,000 parameters and one budget.",
-        25,
+        17,
         tuple(
             _sweep(
                 None,
