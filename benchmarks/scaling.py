@@ -11,7 +11,7 @@ import zoo
 from benchmarks.layers import KEY
 from benchmarks.race import Row, jitted, race
 
-MODELS = ("gated-rnn", "lru-inout", "lstm", "mamba", "deltanet")
+MODELS = ("gated-rnn", "lru-inout", "lstm", "mamba")
 
 # Batch, length and width. Arithmetic grows 10 times with the first two, and up to 100 with width.
 SIZES = {
