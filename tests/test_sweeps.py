@@ -137,11 +137,16 @@ def test_reproduce_adds_a_model_without_rerunning_the_others(cli, monkeypatch):
     assert Path("runs/leaderboard/report/leaderboard.pdf").read_bytes().startswith(b"%PDF")
 
 
-# Checkpoints come at every chunk here, so that a kill may land inside one.
+# Checkpoints come at every chunk here, so that a kill may land inside one. The first Slurm job is
+# slowed until it is requeued, so that it cannot finish before the signal comes.
 PLUGIN = """
-import zoo.api.session
+import os, time
+import zoo.api.session, zoo.training.loop
 from support import Leaky, RunningSum
 zoo.api.session.CHECKPOINT_SECONDS = 0
+if os.environ.get("SLURM_ARRAY_TASK_ID") == "0" and "SLURM_RESTART_COUNT" not in os.environ:
+    log = zoo.training.loop._log
+    zoo.training.loop._log = lambda *arguments: time.sleep(0.5) or log(*arguments)
 """
 GRID = """
 models = "plugin.py:Leaky"
