@@ -1,9 +1,11 @@
 """Tests run with every annotation checked and no implicit rank promotion."""
 
+import gc
 import os
 import signal
 import sys
 import warnings
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -27,11 +29,20 @@ import zoo.registry  # noqa: E402
 
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
-    """One cache for this session's processes, and none in the user's home."""
+    """One cache for all the tests' processes, and none in the user's home."""
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ["XDG_CACHE_HOME"] = str(shared)
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(shared / "compiled")
+
+
+@pytest.fixture(autouse=True)
+def room_for_compiled_code():
+    """Compiled kernels use up Linux's 65,530 memory maps per process, and XLA then crashes."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture
