@@ -39,6 +39,16 @@ class Shrinkable(abc.ABC):
         return _defines(other, "shrink") if cls is Shrinkable else NotImplemented
 
 
+class Prunable(abc.ABC):
+    """A model whose units can die under weight decay. A long stage logs how many are left."""
+
+    @abc.abstractmethod
+    def live_units(
+        self, inputs: Float[ArrayLike, "batch time in"], tolerance: float
+    ) -> dict[str, int]:
+        """By kind, the units that move the outputs on these inputs by more than that share."""
+
+
 class Foldable(abc.ABC):
     """A module that begins with a linear map, into which the backbone can fold its embedding."""
 

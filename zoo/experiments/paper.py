@@ -39,6 +39,13 @@ PAPER = {
         figure="units",
         paper={},
     ),
+    "pruning": Experiment(
+        "Under the whole protocol, 86 of 100 hidden and 87 of 100 output units prune away.",
+        90,
+        (_IDENTIFY | {"recipe": "paper", "seeds": 1, "optimizer": ["adamw", "adam"]},),
+        figure="units",
+        paper={},
+    ),
     "figure2": Experiment(
         "The pruned, sorted weights show the construction's blocks.",
         2,

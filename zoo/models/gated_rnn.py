@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from zoo.errors import ZooError, require_choice, require_positive
-from zoo.hooks import Gathering, Selecting, Shrinkable
+from zoo.hooks import Gathering, Prunable, Selecting, Shrinkable
 from zoo.layers.backbone import Layout, preset, width_of
 from zoo.layers.embedding import Inputs
 from zoo.layers.gates import BilinearGate, GateKind, Linear, SideGate, make_gate, with_constant
@@ -32,7 +32,7 @@ _INITIAL_SCALE = 0.3
 @special_recipe("teacher-student", STUDENT, free=WIDTHS)
 @special_recipe("icl-regression", REGRESSION, free=WIDTHS)
 @special_recipe("icl-regression", Recipe("paper", (), {"hidden_size": 80}))
-class GatedRNN(SequenceModel, Shrinkable, Gathering, Selecting):
+class GatedRNN(SequenceModel, Prunable, Shrinkable, Gathering, Selecting):
     """A real linear recurrence between two multiplicative gates.
 
     With `x̃ = [x; 1]`: `h_t = λ ⊙ h_{t-1} + (W_m x̃_t) ⊙ (W_x x̃_t)` and
@@ -163,6 +163,14 @@ class GatedRNN(SequenceModel, Shrinkable, Gathering, Selecting):
         return jax.tree.structure(blank).unflatten(
             jnp.asarray(np.asarray(a, dtype)) for a in arrays
         )
+
+    def live_units(
+        self, inputs: Float[ArrayLike, "batch time in"], tolerance: float
+    ) -> dict[str, int]:
+        if (weights := self.weights()) is None:
+            return {}
+        pruned = without_dead_units(weights, np.asarray(inputs, np.float64), tolerance)
+        return {"hidden": len(pruned.nu), "output": len(pruned.out_gate)}
 
     def shrink(self, inputs: Float[ArrayLike, "batch time in"], tolerance: float) -> "GatedRNN":
         """This network without the units that are dead or redundant on these inputs.

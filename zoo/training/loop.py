@@ -9,8 +9,9 @@ from typing import Any
 import equinox as eqx
 import jax
 import numpy as np
+from jaxtyping import Array, Float
 
-from zoo.hooks import Shrinkable
+from zoo.hooks import Prunable, Shrinkable
 from zoo.model import on_device, spectral_radius
 from zoo.recipe import Stage
 from zoo.task import Task, is_finite, sequence_length
@@ -25,6 +26,9 @@ LOGS_PER_STAGE = 100
 
 # Validation reads about this share of the sequences that training does, and without a gradient.
 _WATCHED_SHARE = 1 / 8
+
+# Counting live units takes a pass for each, which only a long stage can afford at every log.
+_COUNTED_STEPS, _LIVE_SHARE = 100_000, 1e-3
 
 
 def train_seeds(
@@ -62,6 +66,8 @@ def train_seeds(
                     seed = _log(seed, step - last_log)
                 if step == next_log and not seed.diverged_at:
                     seed = _validate(job, seed, watchers[index])
+                    if stage.steps >= _COUNTED_STEPS:
+                        seed = _count_units(seed, task)
                 if step == end and not seed.diverged_at:
                     seed = _end_stage(job, stage, seed, task)
                 group[index] = seed
@@ -95,13 +101,24 @@ def _validate(job: Job, seed: Progress, watcher: Watcher) -> Progress:
     return replace(seed, history=history, best=best, stopped=stopped)
 
 
+def _next_inputs(seed: Progress, task: Task) -> Float[Array, "batch time in"]:
+    """The examples of the next step: pruning sees nothing that training does not."""
+    key = jax.random.fold_in(key_for(seed.seed, "training"), seed.step)
+    return eqx.filter_jit(draw)(task, key, max(2, min(128, 8192 // sequence_length(task)))).inputs
+
+
+def _count_units(seed: Progress, task: Task) -> Progress:
+    if not isinstance(model := seed.state.model, Prunable):
+        return seed
+    counts = model.live_units(_next_inputs(seed, task), _LIVE_SHARE)
+    row = seed.history[-1] | {f"live_{kind}_units": count for kind, count in counts.items()}
+    return replace(seed, history=(*seed.history[:-1], row))
+
+
 def _end_stage(job: Job, stage: Stage, seed: Progress, task: Task) -> Progress:
     model = seed.state.model
     if stage.shrink and isinstance(model, Shrinkable):
-        # The examples of the next step: shrinking sees nothing that training does not.
-        key = jax.random.fold_in(key_for(seed.seed, "training"), seed.step)
-        count = max(2, min(128, 8192 // sequence_length(task)))
-        model = model.shrink(eqx.filter_jit(draw)(task, key, count).inputs, stage.shrink)
+        model = model.shrink(_next_inputs(seed, task), stage.shrink)
     elif seed.step == job.recipe.steps:
         return seed
     following = job.optimizer(job.recipe.stage_at(seed.step)[1])
