@@ -34,6 +34,7 @@ def plan(
     optimizer: Any = None,
     stop_at: Any = None,
     eval_size: Any = None,
+    kernels: str = "auto",
     **overrides: Any,
 ) -> Job:
     """Resolve the arguments of `train` into a job. `overrides` go to `choose_recipe`."""
@@ -55,6 +56,7 @@ def plan(
         str(scan).strip().lower(),
         stop_at=None if stop_at is None else Target.of(stop_at),
         eval_size=positive_count("eval_size", eval_size),
+        kernels=str(kernels).strip().lower(),
     )
     name = TASKS.name_of(task_entry)
     special = [own for own in special_recipes(model_entry.factory) if own.task == name]

@@ -10,6 +10,7 @@ from typing import Any
 from zoo import interrupts
 from zoo.errors import Interrupted, ZooError
 from zoo.model import on_device
+from zoo.ops.dispatch import chosen_plugins
 from zoo.provenance import IN_MEMORY
 from zoo.runs.checkpoint import Checkpoint
 from zoo.runs.directory import CURVE_FILE, INITIAL_FILE, RunDirectory, pattern_of
@@ -24,7 +25,7 @@ from zoo.training.storage import (
     to_checkpoint,
     warn_of_edits,
 )
-from zoo.training.workers import Finished, Scoring, run_job
+from zoo.training.workers import Event, Finished, Pending, Scoring, run_seeds
 
 CHECKPOINT_SECONDS = 5.0
 
@@ -74,16 +75,13 @@ class Session:
         }
         self.writer_class = require_tensorboard() if self.record.get("tensorboard") else None
         self.paces: list[Any] = []
+        self.last_save = time.monotonic()
         self.writers: dict[int, Any] = {}
         self.logged = {seed: len(progress.history) for seed, progress in self.latest.items()}
 
     def run(self) -> Result:
-        pending = {s: self.latest.get(s) for s in self.job.seeds if s not in self.results}
-        if pending:
-            refuse_edited_code(self.directory, self.job)
-            with interrupts.deferred():
-                self._train(pending)
-        if pending or not (self.directory.path / CURVE_FILE).exists():
+        trained = train_sessions([self])
+        if trained or not (self.directory.path / CURVE_FILE).exists():
             from zoo.report.curves import save_curves  # Matplotlib is slow to import.
 
             save_curves(self.directory)
@@ -95,40 +93,33 @@ class Session:
         ]
         return describe_run(self.directory, self.job, self.record["result"]["seconds"], seeds)
 
-    def _train(self, pending: dict[int, Progress | None]) -> None:
-        device = self.devices[0]
-        self.record["device"] = {
-            "platform": device.platform,
-            "kind": device.device_kind,
-            "count": len(self.devices),
-        }
-        room = max(1, memory_limit(device) // (2 * self.record["footprint"]["bytes"]))
-        self._report(None)
-        last_save = time.monotonic()
-        try:
-            with closing(run_job(self.job, pending, self.devices, room)) as events:
-                for event in events:
-                    if isinstance(event, Finished):
-                        self._finish(event)
-                        continue
-                    if isinstance(event, Scoring):
-                        self._report(event.progress, event.share)
-                        continue
-                    self.latest[event.seed] = event
-                    self.paces += [event.pace] if event.pace else []
-                    self._report(event)
-                    # The first save comes early, so that even a short run has one to fall back on.
-                    first = event.seed not in self.saved
-                    if first or time.monotonic() - last_save > CHECKPOINT_SECONDS:
-                        self._save()
-                        last_save = time.monotonic()
-                    import_module("zoo.report.curves")  # Slow, and this thread only waits.
-        except (KeyboardInterrupt, Interrupted, SystemExit):
-            self._save()
-            raise
-        finally:
-            for writer in self.writers.values():
-                writer.close()
+    def begin(self) -> list[Pending]:
+        """The seeds that are still to train."""
+        job, device = self.job, self.devices[0]
+        pending = [Pending(job, s, self.latest.get(s)) for s in job.seeds if s not in self.results]
+        if pending:
+            refuse_edited_code(self.directory, job)
+            self.record["device"] = {
+                "platform": device.platform,
+                "kind": device.device_kind,
+                "count": len(self.devices),
+                "kernels": chosen_plugins(job.kernels, device.platform),
+            }
+            self._report(None)
+        return pending
+
+    def take(self, event: Event) -> None:
+        if isinstance(event, Finished):
+            return self._finish(event)
+        if isinstance(event, Scoring):
+            return self._report(event.progress, event.share)
+        self.latest[event.seed] = event
+        self.paces += [event.pace] if event.pace else []
+        self._report(event)
+        # The first save comes early, so that even a short run has one to fall back on.
+        if event.seed not in self.saved or time.monotonic() - self.last_save > CHECKPOINT_SECONDS:
+            self.save()
+        import_module("zoo.report.curves")  # Slow, and this thread only waits.
 
     def _report(self, progress: Progress | None, scored: float | None = None) -> None:
         steps = self.job.recipe.steps
@@ -158,9 +149,9 @@ class Session:
         if event.by_position:
             by_position = self.record["result"].setdefault("by_position", {})
             by_position[str(progress.seed)] = event.by_position
-        self._save()
+        self.save()
 
-    def _save(self) -> None:
+    def save(self) -> None:
         """Checkpoints go first: the other files only ever repeat what those hold."""
         for seed, progress in self.latest.items():
             if progress.step != self.saved.get(seed, 0) and not progress.diverged_at:
@@ -175,6 +166,29 @@ class Session:
             "seeds": [entry for _, entry in sorted(self.results.items())],
         }
         self.directory.write(self.record)
+        self.last_save = time.monotonic()
+
+
+def train_sessions(sessions: Sequence[Session]) -> bool:
+    """Train what is left of runs that differ at most in rate and seeds, and say if any was."""
+    pending = [seed for session in sessions for seed in session.begin()]
+    if not pending:
+        return False
+    of, first = {session.job: session for session in sessions}, sessions[0]
+    room = max(1, memory_limit(first.devices[0]) // (2 * first.record["footprint"]["bytes"]))
+    with interrupts.deferred():
+        try:
+            with closing(run_seeds(pending, first.devices, room)) as events:
+                for job, event in events:
+                    of[job].take(event)
+        except (KeyboardInterrupt, Interrupted, SystemExit):
+            for session in sessions:
+                session.save()
+            raise
+        finally:
+            for writer in (writer for session in sessions for writer in session.writers.values()):
+                writer.close()
+    return True
 
 
 def refuse_edited_code(run: RunDirectory, job: Job) -> None:
@@ -206,4 +220,5 @@ def describe_run(run: RunDirectory, job: Job, seconds: float, seeds: list[SeedRe
         pattern_of(record),
         recipe.stages[0].lr if scheduled else None,
         trials or None,
+        kernels=(record["device"] or {}).get("kernels", {}),
     )

@@ -1,13 +1,14 @@
 """Starting and continuing runs."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from zoo.api.planning import centre_of_search, plan, with_layer
 from zoo.api.search import search_rate
-from zoo.api.session import Session, refuse_edited_code, require_tensorboard
+from zoo.api.session import Session, refuse_edited_code, require_tensorboard, train_sessions
 from zoo.api.warm_start import initial_weights, lengthen
 from zoo.errors import ZooError
 from zoo.ops import ScanMethod
@@ -45,6 +46,7 @@ def train(
     out: str | Path | None = None,
     precision: str = "highest",
     scan: ScanMethod = "auto",
+    kernels: str = "auto",
     tensorboard: bool = False,
     progress: Callable[[Status], None] | None = None,
 ) -> Result:
@@ -74,6 +76,7 @@ def train(
         out: The run directory; a new one under `runs/` by default.
         precision: Of matrix products. `high` and `default` allow TF32 on a GPU.
         scan: Overrides the ops' choice of algorithm.
+        kernels: `auto` for any that are installed, a plugin's name, or `reference` for none.
         tensorboard: Also write TensorBoard events into the run directory.
         progress: Called as training goes.
     """
@@ -90,6 +93,7 @@ def train(
         seeds=seeds,
         precision=precision,
         scan=scan,
+        kernels=kernels,
         steps=steps,
         batch_size=batch_size,
         optimizer=optimizer,
@@ -172,3 +176,14 @@ def resume(
             refuse_edited_code(run, job)
             job = lengthen(run, job, steps)
         return _finish(run, job, devices, progress)
+
+
+def resume_together(runs: Sequence[Path], code: Code, devices: Sequence[Any]) -> None:
+    """Train runs that differ at most in rate and seeds as one batch, as far as memory allows."""
+    with ExitStack() as locks:
+        sessions = []
+        for run in map(RunDirectory, runs):
+            locks.enter_context(exclusive(run.path, "run"))
+            job = job_from_json(run.read(), code, training=True)
+            sessions.append(Session(run, job, devices, None))
+        train_sessions(sessions)

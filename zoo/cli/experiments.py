@@ -50,6 +50,7 @@ def sweep(
     weight_decay: Values = None,
     stop_at: flags.StopAt = None,
     eval_size: flags.EvalSize = None,
+    kernels: flags.Kernels = None,
     eval_options: Annotated[
         list[str] | None,
         Option("-e", "--eval-option", metavar="KEY=A,B,...", help="Also score under these."),
@@ -76,7 +77,7 @@ def sweep(
     names = {"models": model, "layers": layer, "tasks": task}
     given |= {key: ",".join(values) for key, values in names.items() if values}
     changes: dict[str, Any] = {key: split_values(text) for key, text in given.items() if text}
-    single = {"seeds": seeds, "stop_at": stop_at, "eval_size": eval_size}
+    single = {"seeds": seeds, "stop_at": stop_at, "eval_size": eval_size, "kernels": kernels}
     changes |= {key: value for key, value in single.items() if value is not None}
     if not file and not ((model or layer) and task):
         raise zoo.ZooError("give a sweep file, or --task with --model or --layer.")

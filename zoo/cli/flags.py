@@ -10,6 +10,9 @@ from zoo.errors import ZooError
 Run = Annotated[Path, Argument(help="A run directory.", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 Device = Annotated[str, Option(metavar="auto|cpu|gpu", help="Where to compute.")]
+Kernels = Annotated[
+    str | None, Option(metavar="auto|native|reference", help="Fused kernels, or pure JAX.")
+]
 StopAt = Annotated[
     str | None, Option(metavar="METRIC=VALUE", help="End a seed at this validation score.")
 ]

@@ -48,6 +48,7 @@ def train(
     scan: Annotated[
         str, Option(metavar="auto|sequential|associative|chunked", help="The scan algorithm.")
     ] = "auto",
+    kernels: flags.Kernels = None,
     tensorboard: Annotated[bool, Option("--tensorboard", help="Also log to TensorBoard.")] = False,
     as_json: flags.Json = False,
 ) -> None:
@@ -74,6 +75,7 @@ def train(
             out=out,
             precision=precision,
             scan=scan,  # pyright: ignore[reportArgumentType]
+            kernels=kernels or "auto",
             tensorboard=tensorboard,
             progress=progress,
         )

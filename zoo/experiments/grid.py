@@ -26,7 +26,7 @@ from zoo.values import convert
 MAX_RUNS = 10_000
 
 TRAINING = ("recipe", "optimizer", "steps", "batch_size", "lr", "weight_decay", "precision")
-TRAINING += ("stop_at", "eval_size")
+TRAINING += ("stop_at", "eval_size", "kernels")
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Sweep:
         recipe: With several models, `fast` means `general`: none gets a special recipe.
         lr: Rates, or `auto` to search for the best as `zoo train` does, with all seeds at each.
         parameters: Choose each model's `hidden_size` to come nearest to this parameter count.
-        seeds_per_run: Seeds that share a run directory; a GPU trains those at once.
+        seeds_per_run: Seeds that share a run directory.
         eval_options: Task options under which each run is also scored. Each combination of their
             values is one setting.
         analyze: Also run `zoo analyze` on each run.
@@ -68,6 +68,7 @@ class Sweep:
     layers: Any = None
     stop_at: Any = None
     eval_size: Any = None
+    kernels: Any = "auto"
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,6 +159,8 @@ def expand(sweep: Sweep) -> list[Point]:
     if (size := math.prod(map(len, lists))) > MAX_RUNS:
         raise ZooError(f"this grid has {size:,} runs, past the limit of {MAX_RUNS:,} in one sweep.")
     require_positive(seeds_per_run=(share := convert("seeds_per_run", sweep.seeds_per_run, int)))
+    if len(axes["kernels"]) > 1:
+        raise ZooError("'kernels' takes one value, since runs that differ only there are the same.")
     analyze = convert("analyze", sweep.analyze, bool)
     sources = [(model, {}) for model in models] + [with_layer(None, x, {}) for x in layers]
     model_choices = _choices(MODELS, sources, model_axes)

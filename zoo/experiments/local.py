@@ -1,6 +1,7 @@
 """Executing orders on this machine: a process per core, or per GPU."""
 
 import json
+import math
 import os
 import signal
 import subprocess
@@ -14,6 +15,7 @@ from typing import Any
 from zoo import interrupts
 from zoo.experiments.worker import ENVIRONMENT, Order
 from zoo.training.devices import cores
+from zoo.training.workers import side_by_side
 
 _START = "from zoo.experiments.worker import main; main()"
 
@@ -36,7 +38,11 @@ def run_locally(
     if workers is not None and workers < len(slots):
         # Unpinned, so that two small sweeps do not crowd onto the same cores.
         slots = [(None, variables) for _, variables in slots[:workers]]
-    if len(groups) < 2 * len(slots):
+    if side_by_side(devices):
+        # A card trains a whole group at once, so one is split only to give every card work.
+        parts = math.ceil(len(slots) / max(len(groups), 1))
+        groups = [group[i::parts] for group in groups for i in range(min(parts, len(group)))]
+    elif len(groups) < 2 * len(slots):
         groups = [[order] for group in groups for order in group]
     waiting = list(groups)
     running: dict[int, tuple[subprocess.Popen[bytes], Sequence[Order]]] = {}

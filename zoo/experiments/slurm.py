@@ -10,11 +10,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from zoo import interrupts
 from zoo.errors import Interrupted, ZooError, require_positive
-from zoo.experiments.worker import ENVIRONMENT, Order
+from zoo.experiments.worker import ENVIRONMENT, Order, fulfil_all
+
+Orders: TypeAlias = Sequence[Order]
 
 _ARRAY_SIZE = 1000  # Slurm's default MaxArraySize is 1001.
 _REQUEUES = 100
@@ -48,9 +50,13 @@ class Slurm:
         if not shutil.which("sbatch"):
             raise ZooError("sbatch is not on the PATH, so this machine cannot submit to Slurm.")
 
-    def run(self, orders: Sequence[Order], folder: Path, on_end: Callable[[Order], None]) -> None:
-        """Submit the orders and wait for them. An interruption cancels what is left."""
-        jobs: dict[Any, Order] = {}
+    def run(self, groups: Sequence[Orders], folder: Path, on_end: Callable[[Order], None]) -> None:
+        """Submit the orders and wait for them. An interruption cancels what is left.
+
+        A job with GPUs takes a group, which it trains at once, and any other job one order.
+        """
+        orders = groups if self.gpus else [[order] for group in groups for order in group]
+        jobs: dict[Any, Orders] = {}
         with interrupts.deferred():
             try:
                 for start in range(0, len(orders), _ARRAY_SIZE):
@@ -60,7 +66,7 @@ class Slurm:
                 if jobs:
                     subprocess.run(["scancel", *(job.job_id for job in jobs)], check=False)
 
-    def _submit(self, orders: Sequence[Order], folder: Path) -> dict[Any, Order]:
+    def _submit(self, orders: Sequence[Orders], folder: Path) -> dict[Any, Orders]:
         submitit = _submitit()
         executor = submitit.SlurmExecutor(folder / "slurm", max_num_timeout=_REQUEUES)
         wishes = {
@@ -87,7 +93,7 @@ class Slurm:
             raise ZooError(f"Slurm refused the jobs: {reason}") from None
 
 
-def _await(jobs: dict[Any, Order], on_end: Callable[[Order], None]) -> None:
+def _await(jobs: dict[Any, Orders], on_end: Callable[[Order], None]) -> None:
     """Take each job out as it leaves the queue, asking ever less often while none does."""
     pause = _FIRST_PAUSE
     while jobs:
@@ -98,10 +104,10 @@ def _await(jobs: dict[Any, Order], on_end: Callable[[Order], None]) -> None:
         ended = [job for job in jobs if queued is not None and job.job_id not in queued]
         pause = max(pause / 2, _FIRST_PAUSE) if ended else min(1.3 * pause, _LONGEST_PAUSE)
         for job in ended:
-            order = jobs.pop(job)
-            if order.remaining() and not order.failure():
-                order.fail(f"its Slurm job ended early. See {job.paths.stderr}")
-            on_end(order)
+            for order in jobs.pop(job):
+                if order.remaining() and not order.failure():
+                    order.fail(f"its Slurm job ended early. See {job.paths.stderr}")
+                on_end(order)
 
 
 @contextmanager
@@ -128,7 +134,7 @@ class _Requeueable:
     Slurm to decide: it sends the same signal to pre-empt a job and to cancel it.
     """
 
-    def __call__(self, order: Order) -> None:
+    def __call__(self, orders: Orders) -> None:
         warning = _submitit().JobEnvironment._usr_sig()
         requeue: Any = signal.getsignal(warning)
 
@@ -138,12 +144,12 @@ class _Requeueable:
 
         interrupts.watch(signal.SIGTERM, warning, last=last)
         try:
-            order.fulfil()
+            fulfil_all(orders)
         except Interrupted:
             interrupts.leave()
 
-    def checkpoint(self, order: Order) -> Any:
-        return _submitit().helpers.DelayedSubmission(self, order)
+    def checkpoint(self, orders: Orders) -> Any:
+        return _submitit().helpers.DelayedSubmission(self, orders)
 
 
 def _queued() -> set[str] | None:

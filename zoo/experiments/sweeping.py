@@ -112,7 +112,7 @@ def _finish(
             progress(due[order.run_dir].describe(), len(ended), len(due))
 
     if cluster:
-        cluster.run([order for group in groups.values() for order in group], out, on_end)
+        cluster.run(list(groups.values()), out, on_end)
     else:
         run_locally(list(groups.values()), devices, workers, on_end)
     for order in here:

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -99,6 +100,23 @@ class Order:
             write_atomically(Path(self.run_dir) / ERROR_FILE, reason + "\n")
 
 
+def fulfil_all(orders: Sequence[Order]) -> None:
+    """Fulfil orders that differ at most in rate and seeds. A GPU trains them all at once."""
+    from zoo.api.training import resume_together
+    from zoo.training.devices import select_devices
+    from zoo.training.storage import Code
+    from zoo.training.workers import side_by_side
+
+    first = orders[0]
+    # After a failure each goes on alone, and so records any fault that is its own.
+    with suppress(Exception), loading.pinned():
+        if len(orders) > 1 and side_by_side(devices := select_devices(first.device)):
+            code = Code(first.model, first.task, first.layer, first.optimizer)
+            resume_together([Path(order.run_dir) for order in orders], code, devices)
+    for order in orders:
+        order.fulfil()
+
+
 def main() -> None:
     """Read a core and orders from stdin, fulfil those, and stop at once if the parent dies."""
     message = json.loads(sys.stdin.readline())
@@ -113,8 +131,7 @@ def main() -> None:
     interrupts.watch(signal.SIGTERM)
     warnings.showwarning = cache.show_warning
     try:
-        for order in message["orders"]:
-            Order(**order).fulfil()
+        fulfil_all([Order(**order) for order in message["orders"]])
     except Interrupted:
         interrupts.leave()
     os._exit(0)

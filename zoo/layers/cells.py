@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 from zoo.errors import require_positive
 from zoo.hooks import Foldable, Spectral
 from zoo.model import SequenceModel
-from zoo.ops.cell import Arrays, cell_scan
-from zoo.ops.project import project
+from zoo.ops.cell import Arrays, cell_scan, gate_inputs
+from zoo.ops.lstm import lstm_scan
 
 
 class _CellLayer(SequenceModel, Foldable):
@@ -40,17 +40,6 @@ class _CellLayer(SequenceModel, Foldable):
     def _zeros(self) -> Float[Array, " hidden"]:
         return jnp.zeros(self.bias.shape[1], jnp.float32)
 
-    def _project(self, xs: Float[Array, "time in"]) -> tuple[Float[Array, "time hidden"], ...]:
-        return tuple(
-            project(xs, w) + b[None] for w, b in zip(self.input_weight, self.bias, strict=True)
-        )
-
-
-def _lstm(state: Arrays, x: Arrays, h: Arrays) -> Arrays:
-    i, f, g, o = (a + b for a, b in zip(x, h, strict=True))
-    c = sigmoid(f) * state[1] + sigmoid(i) * jnp.tanh(g)
-    return sigmoid(o) * jnp.tanh(c), c
-
 
 class LSTMLayer(_CellLayer):
     """`c_t = σ(f) ⊙ c_{t-1} + σ(i) ⊙ tanh(g)` and `h_t = σ(o) ⊙ tanh(c_t)`.
@@ -68,7 +57,7 @@ class LSTMLayer(_CellLayer):
     def scan(
         self, state: Arrays, xs: Float[Array, "time in"]
     ) -> tuple[Arrays, Float[Array, "time hidden"]]:
-        return cell_scan(_lstm, self.hidden_weight, self._project(xs), state)
+        return lstm_scan(self.input_weight, self.hidden_weight, self.bias, xs, state)
 
 
 def _gru(state: Arrays, x: Arrays, h: Arrays) -> Arrays:
@@ -95,7 +84,7 @@ class GRULayer(_CellLayer):
     def scan(
         self, state: Arrays, xs: Float[Array, "time in"]
     ) -> tuple[Arrays, Float[Array, "time hidden"]]:
-        projected = self._project(xs)
+        projected = gate_inputs(self.input_weight, self.bias, xs)
         bias = jnp.broadcast_to(self.candidate_bias, projected[0].shape)
         return cell_scan(_gru, self.hidden_weight, (*projected, bias), state)
 
@@ -120,7 +109,8 @@ class ElmanLayer(_CellLayer, Spectral):
     def scan(
         self, state: Arrays, xs: Float[Array, "time in"]
     ) -> tuple[Arrays, Float[Array, "time hidden"]]:
-        return cell_scan(_elman, self.hidden_weight, self._project(xs), state)
+        projected = gate_inputs(self.input_weight, self.bias, xs)
+        return cell_scan(_elman, self.hidden_weight, projected, state)
 
 
 def lstm_layer(width: int, *, key: PRNGKeyArray) -> LSTMLayer:

@@ -6,6 +6,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.errors import ZooError, require_positive
 from zoo.model import SequenceModel
+from zoo.ops.conv import causal_conv
 
 
 def require_conv_size(conv_size: int) -> None:
@@ -37,8 +38,4 @@ class CausalConv(SequenceModel):
     def scan(
         self, state: Float[Array, "past width"], xs: Float[Array, "time width"]
     ) -> tuple[Float[Array, "past width"], Float[Array, "time width"]]:
-        history = jnp.concatenate([state, xs])
-        ys = jnp.zeros_like(xs) if self.bias is None else self.bias[None]
-        for offset, tap in enumerate(self.kernel):
-            ys = ys + tap[None] * history[offset : offset + len(xs)]
-        return history[len(xs) :], ys
+        return causal_conv(self.kernel, self.bias, state, xs)

@@ -9,7 +9,6 @@ from zoo.layers.gates import Linear
 from zoo.layers.heads import (
     NORM_EPS,
     HeadLayer,
-    each_head,
     make_qkv,
     merge_heads,
     state_shape,
@@ -19,6 +18,7 @@ from zoo.layers.heads import (
 from zoo.layers.norm import RMSNorm
 from zoo.layers.uniform import uniform_linear
 from zoo.model import State
+from zoo.ops import each_head
 
 
 class DeltaNetLayer(HeadLayer):

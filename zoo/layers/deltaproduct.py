@@ -10,10 +10,11 @@ from zoo.errors import require_positive
 from zoo.layers import heads as parts
 from zoo.layers.conv import require_conv_size
 from zoo.layers.gates import Linear
-from zoo.layers.heads import HeadDecay, HeadLayer, each_head, merge_heads, unit, write_strength
+from zoo.layers.heads import HeadDecay, HeadLayer, merge_heads, unit, write_strength
 from zoo.layers.norm import RMSNorm
 from zoo.layers.uniform import uniform_conv, uniform_linear
 from zoo.model import State
+from zoo.ops import each_head
 
 
 class DeltaProductLayer(HeadLayer):

@@ -11,7 +11,6 @@ from zoo.layers.heads import (
     NORM_EPS,
     HeadDecay,
     HeadLayer,
-    each_head,
     make_qkv,
     merge_heads,
     state_shape,
@@ -21,6 +20,7 @@ from zoo.layers.heads import (
 from zoo.layers.norm import RMSNorm
 from zoo.layers.uniform import uniform_linear
 from zoo.model import State
+from zoo.ops import each_head
 
 
 class GatedDeltaNetLayer(HeadLayer):

@@ -8,10 +8,11 @@ from jax.nn import silu
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.layers.gates import Linear
-from zoo.layers.heads import NORM_EPS, HeadLayer, each_head, make_qkv, merge_heads, state_shape
+from zoo.layers.heads import NORM_EPS, HeadLayer, make_qkv, merge_heads, state_shape
 from zoo.layers.norm import RMSNorm
 from zoo.layers.uniform import uniform_linear
 from zoo.model import State
+from zoo.ops import each_head
 
 
 class ChannelDecay(eqx.Module):

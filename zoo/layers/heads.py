@@ -14,7 +14,6 @@ from zoo.layers.gates import Linear
 from zoo.layers.mamba import step_bias
 from zoo.layers.uniform import uniform_conv, uniform_linear
 from zoo.model import SequenceModel, State, recurrent_field
-from zoo.ops import matrix_recurrence
 
 Windows: TypeAlias = tuple[Float[Array, "past _"], ...]
 
@@ -85,24 +84,6 @@ class HeadLayer(SequenceModel):
         _, key_size, value_size = self.shape
         pairs = zip(streams, (key_size, key_size, value_size), strict=True)
         return tuple(windows), tuple(x.reshape(len(xs), -1, size) for x, size in pairs)
-
-
-def each_head(
-    query: Float[Array, "time heads keys"],
-    key: Float[Array, "time heads keys"],
-    value: Float[Array, "time heads values"],
-    state: Float[Array, "heads keys values"],
-    *,
-    log_decay: Float[Array, "time heads #keys"] | None = None,
-    beta: Float[Array, "time heads"] | None = None,
-    erase: tuple[Float[Array, "time heads keys"], Float[Array, "time heads keys"]] | None = None,
-) -> tuple[Float[Array, "heads keys values"], Float[Array, "time heads values"]]:
-    """`zoo.ops.matrix_recurrence` in every head."""
-    return jax.vmap(
-        lambda q, k, v, state, extras: matrix_recurrence(q, k, v, state, **extras),
-        in_axes=(1, 1, 1, 0, 1),
-        out_axes=(0, 1),
-    )(query, key, value, state, {"log_decay": log_decay, "beta": beta, "erase": erase})
 
 
 def merge_heads(x: Float[Array, "time heads size"]) -> Float[Array, "time inner"]:

@@ -8,11 +8,12 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.layers import heads as parts
 from zoo.layers.gates import Linear
-from zoo.layers.heads import HeadLayer, each_head, merge_heads, unit, write_strength
+from zoo.layers.heads import HeadLayer, merge_heads, unit, write_strength
 from zoo.layers.mamba import step_bias
 from zoo.layers.norm import RMSNorm
 from zoo.layers.uniform import uniform_linear
 from zoo.model import State, recurrent_field
+from zoo.ops import each_head
 
 
 class KDALayer(HeadLayer):

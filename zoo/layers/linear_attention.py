@@ -4,9 +4,10 @@ import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.layers.gates import Linear
-from zoo.layers.heads import HeadLayer, each_head, make_qkv, merge_heads, state_shape
+from zoo.layers.heads import HeadLayer, make_qkv, merge_heads, state_shape
 from zoo.layers.uniform import uniform_linear
 from zoo.model import State
+from zoo.ops import each_head
 
 
 class LinearAttentionLayer(HeadLayer):

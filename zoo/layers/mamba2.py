@@ -12,7 +12,6 @@ from zoo.layers.heads import (
     NORM_EPS,
     HeadDecay,
     HeadLayer,
-    each_head,
     make_qkv,
     merge_heads,
     state_shape,
@@ -20,6 +19,7 @@ from zoo.layers.heads import (
 from zoo.layers.norm import RMSNorm
 from zoo.layers.uniform import uniform_conv, uniform_linear
 from zoo.model import State, recurrent_field
+from zoo.ops import each_head
 
 
 class Mamba2Layer(HeadLayer):

@@ -9,10 +9,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.layers import heads as parts
 from zoo.layers.gates import Linear
-from zoo.layers.heads import HeadLayer, each_head, merge_heads, unit
+from zoo.layers.heads import HeadLayer, merge_heads, unit
 from zoo.layers.norm import RMSNorm
 from zoo.layers.uniform import uniform_linear
 from zoo.model import State, recurrent_field
+from zoo.ops import each_head
 from zoo.ops.conjugate import solve_each
 
 LEAST_RIDGE = 0.25

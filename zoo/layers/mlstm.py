@@ -9,11 +9,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.errors import require_positive
 from zoo.layers.conv import CausalConv
-from zoo.layers.heads import each_head, head_size
+from zoo.layers.heads import head_size
 from zoo.layers.norm import HeadNorm
 from zoo.layers.uniform import uniform_conv
 from zoo.model import SequenceModel, State, recurrent_field
-from zoo.ops import project
+from zoo.ops import each_head, project
 
 
 def small_weight(key: PRNGKeyArray, width: int, *shape: int) -> Float[Array, "..."]:

@@ -11,9 +11,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.errors import require_positive
 from zoo.layers.gates import Linear
-from zoo.layers.heads import NORM_EPS, each_head, head_size, merge_heads, unit
+from zoo.layers.heads import NORM_EPS, head_size, merge_heads, unit
 from zoo.layers.norm import HeadNorm
 from zoo.model import SequenceModel, State, recurrent_field
+from zoo.ops import each_head
 
 _FASTEST_DECAY = math.exp(-0.5)
 

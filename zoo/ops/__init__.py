@@ -1,16 +1,21 @@
-"""Recurrence kernels. They act on arrays and know nothing of models."""
+"""Recurrences and products. They act on arrays and know nothing of models."""
 
 from zoo.ops.cell import cell_scan
+from zoo.ops.dispatch import kernels
+from zoo.ops.kernel import Kernel
 from zoo.ops.linear import complex_recurrence, linear_recurrence
-from zoo.ops.matrix import matrix_recurrence
+from zoo.ops.matrix import each_head, matrix_recurrence
 from zoo.ops.method import ScanMethod, scan_method
 from zoo.ops.project import project
 from zoo.ops.selective import selective_scan
 
 __all__ = [
+    "Kernel",
     "ScanMethod",
     "cell_scan",
     "complex_recurrence",
+    "each_head",
+    "kernels",
     "linear_recurrence",
     "matrix_recurrence",
     "project",

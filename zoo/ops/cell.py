@@ -36,6 +36,15 @@ def cell_scan(
     return _scan(cell, weight, inputs, state)
 
 
+def gate_inputs(
+    weight: Float[Array, "gates hidden in"],
+    bias: Float[Array, "gates hidden"],
+    xs: Float[Array, "time in"],
+) -> tuple[Float[Array, "time hidden"], ...]:
+    """`W x + b` of each gate."""
+    return tuple(project(xs, w) + b[None] for w, b in zip(weight, bias, strict=True))
+
+
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _scan(cell: Cell, weight: Array, inputs: Arrays, state: Arrays) -> tuple[Arrays, Array]:
     matrices = tuple(w.T for w in weight)

@@ -1,6 +1,7 @@
 """The recurrence behind every layer whose state is a matrix."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,8 @@ from jaxtyping import Array, Float
 
 from zoo._typing import typed
 from zoo.errors import ZooError
-from zoo.ops.method import ScanMethod, requested_method
+from zoo.ops.dispatch import run_op
+from zoo.ops.method import ScanMethod
 from zoo.ops.triangle import solve_unit_lower
 
 # A decay per channel costs a chunk-by-chunk array for every channel, so its chunks are shorter.
@@ -49,13 +51,49 @@ def matrix_recurrence(
     Returns:
         The final state and all outputs.
     """
+    q, k, v, *extras = jax.tree.map(
+        lambda x: x[:, None], (query, key, value, log_decay, beta, erase)
+    )
+    states, ys = each_head(
+        q, k, v, state[None], log_decay=extras[0], beta=extras[1], erase=extras[2], method=method
+    )
+    return states[0], ys[:, 0]
+
+
+@typed
+def each_head(
+    query: Float[Array, "time heads keys"],
+    key: Float[Array, "time heads keys"],
+    value: Float[Array, "time heads values"],
+    state: Float[Array, "heads keys values"],
+    *,
+    log_decay: Float[Array, "time heads #keys"] | None = None,
+    beta: Float[Array, "time heads"] | None = None,
+    erase: tuple[Float[Array, "time heads keys"], Float[Array, "time heads keys"]] | None = None,
+    method: ScanMethod = "auto",
+) -> tuple[Float[Array, "heads keys values"], Float[Array, "time heads values"]]:
+    """`matrix_recurrence` in every head."""
     if beta is not None and erase is not None:
         raise ZooError("beta and erase each set the transition, so give only one of the two.")
-    length = len(query)
+    inputs = (query, key, value, state, log_decay, beta, *(erase or (None, None)))
+    state, ys = run_op("matrix_recurrence", _reference, (), inputs, method)
+    return state, ys
+
+
+def _reference(*arrays: Any, method: ScanMethod = "auto") -> tuple[Array, Array]:
+    query, key, value, state, log_decay, beta, *erase = arrays
     if log_decay is not None:
         log_decay = jnp.maximum(log_decay, _LOG_FLOOR)
-    sequences = (query, key, value, log_decay, beta, erase)
-    if requested_method(method) == "sequential" or length == 1:
+    sequences = (query, key, value, log_decay, beta, None if erase[0] is None else tuple(erase))
+    return jax.vmap(partial(_one_head, method=method), (0, 1), (0, 1))(state, sequences)
+
+
+Sequences = tuple[Array, Array, Array, Array | None, Array | None, tuple[Array, Array] | None]
+
+
+def _one_head(state: Array, sequences: Sequences, method: ScanMethod) -> tuple[Array, Array]:
+    length, log_decay = len(sequences[0]), sequences[3]
+    if method == "sequential" or length == 1:
         return jax.lax.scan(_step, state, sequences)
     per_channel = log_decay is not None and log_decay.shape[1] > 1
     count = -(-length // (_CHANNEL_CHUNK if per_channel else _CHUNK))
@@ -71,9 +109,6 @@ def matrix_recurrence(
     chunk = jax.checkpoint(_chunk, prevent_cse=False) if per_channel else _chunk  # pyright: ignore[reportPrivateImportUsage]
     state, ys = jax.lax.scan(chunk, state, jax.tree.map(split, sequences))
     return state, ys.reshape(count * size, -1)[:length]
-
-
-Sequences = tuple[Array, Array, Array, Array | None, Array | None, tuple[Array, Array] | None]
 
 
 def _step(state: Array, position: Sequences) -> tuple[Array, Array]:

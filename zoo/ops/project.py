@@ -14,6 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, ArrayLike, Float
 
+from zoo.ops.dispatch import run_op
 from zoo.ops.method import current_platform
 
 
@@ -27,7 +28,11 @@ def project(
         return x @ weight.T
     if x.shape[1] != weight.shape[1]:
         return x @ weight.T  # raises JAX's own shape error
-    return _project.bind(x, weight)
+    return run_op("project", _reference, (weight,), (x,))[0]
+
+
+def _reference(weight: Array, x: Array) -> tuple[Array]:
+    return (_project.bind(x, weight),)
 
 
 def _plain(x: Array, weight: Array) -> Array:

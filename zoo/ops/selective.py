@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from zoo._typing import typed
+from zoo.ops.dispatch import run_op
 from zoo.ops.linear import linear_recurrence
 from zoo.ops.method import ScanMethod, choose_method
 
@@ -32,6 +33,22 @@ def selective_scan(
     Returns:
         The final state and all outputs.
     """
+    sequences = (inputs, delta, b, c, state)
+    state, ys = run_op("selective_scan", _reference, (a,), sequences, method, negative=negative)
+    return state, ys
+
+
+def _reference(
+    a: Array,
+    inputs: Array,
+    delta: Array,
+    b: Array,
+    c: Array,
+    state: Array,
+    *,
+    negative: bool,
+    method: ScanMethod = "auto",
+) -> tuple[Array, Array]:
     method = choose_method(method, len(inputs))
 
     def decay(exponent: Array) -> Array:

@@ -13,7 +13,8 @@ from zoo import loading
 from zoo.data_file import DataFile
 from zoo.errors import ZooError, require_choice
 from zoo.model import SequenceModel
-from zoo.ops import ScanMethod, scan_method
+from zoo.ops import ScanMethod, kernels, scan_method
+from zoo.ops.dispatch import chosen_plugins
 from zoo.recipe import SECOND_ORDER, Recipe, Stage
 from zoo.registry import OPTIMIZERS, Entry
 from zoo.task import Task
@@ -48,6 +49,7 @@ class Job:
         optimizers: Those of the recipe's optimisers that are not built in, by name.
         eval_size: The number of scored positions in the held-out set, if not the usual one.
         initial: The digest of the identity of any run whose weights it starts from.
+        kernels: As `zoo.ops.kernels` takes it. Like the device, it changes rounding alone.
     """
 
     model: Entry
@@ -62,10 +64,12 @@ class Job:
     stop_at: Target | None = None
     eval_size: int | None = None
     initial: str | None = None
+    kernels: str = "auto"
 
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, get_args(Precision))
         require_choice("scan method", self.scan, get_args(ScanMethod))
+        chosen_plugins(self.kernels)
 
     @contextmanager
     def settings(self, device: Any = None) -> Iterator[None]:
@@ -76,6 +80,7 @@ class Job:
             jax.threefry_partitionable(True),
             jax.default_device(device),
             scan_method(self.scan),
+            kernels(self.kernels),
             unbatched_lapack(),
         ):
             yield

@@ -32,14 +32,14 @@ _COUNTED_STEPS, _LIVE_SHARE = 100_000, 1e-3
 
 
 def train_seeds(
-    job: Job, group: Sequence[Progress], tasks: Sequence[Task], devices: Sequence[Any]
+    jobs: Sequence[Job], group: Sequence[Progress], tasks: Sequence[Task], devices: Sequence[Any]
 ) -> Iterator[list[Progress]]:
     """Train seeds that stand at one step to the end, yielding them after every span.
 
-    Several seeds are vmapped and sharded over the devices. One that has diverged, or met the
-    job's target, stays as it was then.
+    Several seeds are vmapped and sharded over the devices. Their jobs differ at most in the rate.
+    A seed that has diverged, or met the job's target, stays as it was then.
     """
-    group, step = list(group), group[0].step
+    job, group, step = jobs[0], list(group), group[0].step
     first = job.recipe.stages[0]
     budget = round(_WATCHED_SHARE * first.batch_size * first.steps / LOGS_PER_STAGE)
     watchers = [Watcher(task, seed.seed, budget) for seed, task in zip(group, tasks, strict=True)]
@@ -47,7 +47,8 @@ def train_seeds(
         origin, stage = job.recipe.stage_at(step)
         end, interval = origin + stage.steps, math.ceil(stage.steps / LOGS_PER_STAGE)
         if optimizer := job.optimizer(stage):
-            advance = FirstOrder(stage, optimizer, origin, group, tasks, devices)
+            stages = [own.recipe.stage_at(step)[1] for own in jobs]
+            advance = FirstOrder(stages, optimizer, origin, group, tasks, devices)
         else:
             advance = SecondOrder(stage, origin, group[0].seed, tasks[0])
         allowance = 1

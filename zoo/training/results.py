@@ -50,6 +50,7 @@ class Result:
         curve: From `evaluate`, each setting scored: its `options`, `seeds` and `state_size`, and
             `by_position` for a task that has a `position_label`. `seeds` above is then that of
             the first.
+        kernels: The version of each plugin whose kernels it last trained with, by name.
     """
 
     model: str
@@ -64,6 +65,7 @@ class Result:
     lr: float | None = None
     trials: list[dict[str, Any]] | None = None
     curve: list[dict[str, Any]] | None = None
+    kernels: dict[str, str] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
         seeds = [seed.to_json() for seed in self.seeds]

@@ -24,11 +24,14 @@ compiling = threading.Lock()
 
 
 class FirstOrder:
-    """Runs the compiled steps, for several seeds at once if there are several."""
+    """Runs the compiled steps, for several seeds at once if there are several.
+
+    Each seed has its own stage, and those differ in nothing but the rate.
+    """
 
     def __init__(
         self,
-        stage: Stage,
+        stages: Sequence[Stage],
         optimizer: Optimizer,
         origin: int,
         group: Sequence[Progress],
@@ -36,17 +39,18 @@ class FirstOrder:
         devices: Sequence[Any],
     ) -> None:
         self.origin, self.count, self.devices = origin, len(group), devices[: len(group)]
-        self.shared = (Schedule.of(stage), optimizer, stage.batch_size)
+        size = stages[0].batch_size
+        self.rule = (self._gather([Schedule.of(stage) for stage in stages]), optimizer, size)
         self.task = self._gather(tasks) if self.count == 1 else self._apart(tasks)
         self.key = self._gather([key_for(seed.seed, "training") for seed in group])
-        small = is_small(group[0].state.model, tasks[0], stage.batch_size)
+        small = is_small(group[0].state.model, tasks[0], size)
         with compiling:
             self.run = compiled_steps(devices[0].platform, self.count > 1, small)
             self([seed.state for seed in group], 0, 0)
 
     def __call__(self, states: Sequence[TrainState], start: int, stop: int) -> list[TrainState]:
         span = Span(*(np.asarray(step, np.int32) for step in (self.origin, start, stop)))
-        state = self.run(self._gather(states), self.task, self.key, span, *self.shared)
+        state = self.run(self._gather(states), self.task, self.key, span, *self.rule)
         arrays, rest = eqx.partition(state, eqx.is_array)
         arrays = jax.device_get(arrays)
         if self.count == 1:

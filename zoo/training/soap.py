@@ -53,10 +53,12 @@ def scale_by_soap(
     ) -> tuple[PyTree, Any]:
         grads = _gather(updates)
         state = {name: jax.vmap(accumulate)(state[name], grads[name]) for name in grads}
-        bases = jax.lax.cond(
-            count % refresh == 0,
-            lambda: jax.tree.map(_eigenbases, {name: m.covariances for name, m in state.items()}),
-            lambda: {name: m.bases for name, m in state.items()},
+        # A loop of one turn or none leaves the bases in place, where a `cond` would copy them.
+        bases = jax.lax.fori_loop(
+            0,
+            jnp.int32(count % refresh == 0),
+            lambda *_: jax.tree.map(_eigenbases, {n: m.covariances for n, m in state.items()}),
+            {name: m.bases for name, m in state.items()},
         )
         time = count.astype(jnp.float32) + 1
         correction = jnp.sqrt(1 - b2**time) / (1 - b1**time)

@@ -73,9 +73,9 @@ def run_steps(
 ) -> TrainState:
     """Train one seed over a span whose length need not be known when this is traced.
 
-    A loop of dynamic count runs a scan over a block of steps, whose data is drawn in one call.
-    Blocks are aligned to step 0 and a step outside the span is skipped, so every step computes
-    the same bits however training is cut into spans.
+    The data of a block of steps is drawn in one call. Blocks are aligned to step 0, so every step
+    computes the same bits however training is cut into spans. The loop over a block's steps has
+    bounds, not a `cond` that skips some: on a GPU that copies the whole state at every step.
     """
     params, fixed = eqx.partition(state.model, trainable(state.model))
     example = eqx.filter_eval_shape(sampler(task), key)
@@ -93,16 +93,17 @@ def run_steps(
         params, moments = apply_update(optimizer, schedule, count, params, grads, moments)
         return params, moments, tally.add(loss, step, batch.weights.any())
 
-    def maybe_update(carry: Any, item: tuple[Array, Example]) -> tuple[Any, None]:
-        inside = (span.start <= item[0]) & (item[0] < span.stop)
-        return jax.lax.cond(inside, update, lambda carry, *_: carry, carry, *item), None
-
     def run_block(index: Array, carry: Any) -> Any:
         steps = index * block + jnp.arange(block, dtype=index.dtype)
         batches = jax.vmap(lambda n: draw_compact(task, jax.random.fold_in(key, n), batch_size))(
             steps
         )
-        return jax.lax.scan(maybe_update, carry, (steps, batches))[0]
+
+        def take_step(step: Array, carry: Any) -> Any:
+            return update(carry, step, jax.tree.map(lambda x: x[step - steps[0]], batches))
+
+        bounds = jnp.maximum(span.start, steps[0]), jnp.minimum(span.stop, steps[0] + block)
+        return jax.lax.fori_loop(*bounds, take_step, carry)
 
     first, last = jnp.floor_divide(span.start, block), jnp.floor_divide(span.stop - 1, block) + 1
     carry = jax.lax.fori_loop(first, last, run_block, (params, state.optimizer, state.tally))
@@ -125,7 +126,7 @@ def is_small(model: SequenceModel, task: Task, batch_size: int) -> bool:
 
 @functools.cache
 def compiled_steps(platform: str, many: bool, small: bool) -> Callable[..., TrainState]:
-    """`run_steps`, jitted. With `many`, the state and key have a leading axis over seeds.
+    """`run_steps`, jitted. With `many`, the state, key and schedule have an axis over seeds.
 
     The task is then a pair: its arrays that have that axis, and the rest, which the seeds share.
     """
@@ -133,7 +134,7 @@ def compiled_steps(platform: str, many: bool, small: bool) -> Callable[..., Trai
     def one(state: TrainState, task: tuple[Task, Task], *others: Any) -> TrainState:
         return run_steps(state, eqx.combine(*task), *others)
 
-    in_axes = (eqx.if_array(0), (0, None), 0, *[None] * 4)
+    in_axes = (eqx.if_array(0), (0, None), 0, None, 0, None, None)
     function = eqx.filter_vmap(one, in_axes=in_axes) if many else run_steps
     if platform != "cpu":
         return eqx.filter_jit(function)

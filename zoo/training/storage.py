@@ -13,6 +13,7 @@ import numpy as np
 from zoo import loading
 from zoo.errors import ZooError, summarise
 from zoo.model import SequenceModel
+from zoo.ops.dispatch import choices
 from zoo.pattern import Pattern
 from zoo.recipe import Recipe
 from zoo.registry import LAYERS, MODELS, OPTIMIZERS, TASKS, Entry, Factory, Registry
@@ -57,6 +58,7 @@ def job_to_json(job: Job) -> dict[str, Any]:
         "stop_at": target,
         "eval_size": job.eval_size,
         "initial": job.initial,
+        "kernels": job.kernels != "auto" and job.kernels,
     }
     record |= {name: value for name, value in optional.items() if value}
     return record | {"identity": digest(identity(record))}
@@ -88,6 +90,8 @@ def job_from_json(record: Mapping[str, Any], code: Code, *, training: bool = Fal
             Target.of(record["stop_at"]) if "stop_at" in record else None,
             record.get("eval_size"),
             record.get("initial"),
+            # A run never depends on a plugin's kernels: where they are missing, it goes on without.
+            kernels if (kernels := record.get("kernels")) in choices() else "auto",
         )
     except (KeyError, TypeError, AttributeError) as error:
         raise ZooError(f"run.json is damaged ({summarise(error)}).") from None

@@ -3,12 +3,13 @@
 import math
 import queue
 import threading
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Any, TypeAlias
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
@@ -48,6 +49,18 @@ class Scoring:
     share: float
 
 
+class Pending(NamedTuple):
+    """A seed that is still to train, from its progress or else from the start."""
+
+    job: Job
+    seed: int
+    progress: Progress | None
+
+    @property
+    def step(self) -> int:
+        return self.progress.step if self.progress else 0
+
+
 Event: TypeAlias = Progress | Scoring | Finished
 
 
@@ -55,37 +68,41 @@ class _Stopped(Exception):
     """Ends a thread whose events nobody reads any more."""
 
 
-def run_job(
-    job: Job, pending: Mapping[int, Progress | None], devices: Sequence[Any], room: int
-) -> Generator[Event, None, None]:
-    """Train and score the pending seeds, each from its progress or from the start.
+def side_by_side(devices: Sequence[Any]) -> bool:
+    """Whether seeds are vmapped. Small steps gain little from a second core, so not on one CPU."""
+    return len(devices) > 1 or devices[0].platform != "cpu"
+
+
+def run_seeds(
+    pending: Sequence[Pending], devices: Sequence[Any], room: int
+) -> Generator[tuple[Job, Event], None, None]:
+    """Train and score these seeds, whose jobs differ at most in the rate.
 
     At most `room` seeds train at once. Closing the iterator stops them after their current span.
     """
-    # Small steps gain nothing from a second core, so on a CPU each core takes a seed. Networks
-    # that shrink differ in shape and cannot be vmapped; each device then takes a seed.
-    alone = job.recipe.guided or (len(devices) == 1 and devices[0].platform == "cpu")
+    # Networks that shrink differ in shape and cannot be vmapped; each device then takes a seed.
+    alone = pending[0].job.recipe.guided or not side_by_side(devices)
     if alone:
         groups = [[seed] for seed in pending]
         threads = len(cores()) if devices[0].platform == "cpu" else len(devices)
     else:
-        step = {seed: progress.step if progress else 0 for seed, progress in pending.items()}
-        level = [list(g) for _, g in groupby(sorted(step, key=step.__getitem__), step.__getitem__)]
+        step = attrgetter("step")
+        level = [list(seeds) for _, seeds in groupby(sorted(pending, key=step), step)]
         groups = [seeds[i : i + room] for seeds in level for i in range(0, len(seeds), room)]
         threads = 1
     events: queue.SimpleQueue[Any] = queue.SimpleQueue()
     stop = threading.Event()
 
-    def tell(event: Event) -> None:
-        events.put(event)
+    def tell(job: Job, event: Event) -> None:
+        events.put((job, event))
         if stop.is_set():
             raise _Stopped
 
-    def work(index: int, seeds: list[int]) -> None:
+    def work(index: int, seeds: list[Pending]) -> None:
         own = [devices[index % len(devices)]] if alone else devices
         try:
-            with job.settings(own[0]):
-                _run_group(job, {seed: pending[seed] for seed in seeds}, own, tell)
+            with seeds[0].job.settings(own[0]):
+                _run_group(seeds, own, tell)
         except BaseException as error:
             events.put(error)
 
@@ -97,41 +114,42 @@ def run_job(
         while remaining:
             interrupts.check()
             try:
-                event = events.get(timeout=0.1)
+                message = events.get(timeout=0.1)
             except queue.Empty:
                 continue
-            if isinstance(event, BaseException):
-                raise RunError(f"training failed: {summarise(event)}") from event
+            if isinstance(message, BaseException):
+                raise RunError(f"training failed: {summarise(message)}") from message
+            job, event = message
             if spare and isinstance(event, Progress) and event.history:
                 spare = False
                 if job.recipe.steps - event.step > _WORTH_PREPARING * (event.pace or 0):
                     pool.submit(_prepare_scoring, job, event, devices[0])
             remaining -= isinstance(event, Finished)
-            yield event
+            yield job, event
     finally:
         stop.set()
         pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _run_group(
-    job: Job,
-    pending: Mapping[int, Progress | None],
-    devices: Sequence[Any],
-    tell: Callable[[Event], None],
+    pending: Sequence[Pending], devices: Sequence[Any], tell: Callable[[Job, Event], None]
 ) -> None:
-    first = job.optimizer(job.recipe.stages[0])
+    jobs = [job for job, _, _ in pending]
+    first = jobs[0].optimizer(jobs[0].recipe.stages[0])
     with compiling:
-        tasks = [job.build_task(seed) for seed in pending]
+        # One for each seed, whatever the rate, so that its arrays are held once.
+        built = {seed: jobs[0].build_task(seed) for seed in {seed for _, seed, _ in pending}}
+        tasks = [built[seed] for _, seed, _ in pending]
         group = [
-            progress or Progress(seed, 0, fresh_state(job.build_model(seed, task), first))
-            for (seed, progress), task in zip(pending.items(), tasks, strict=True)
+            progress or Progress(seed, 0, fresh_state(job.build_model(seed, built[seed]), first))
+            for job, seed, progress in pending
         ]
     latest = group
-    for latest in train_seeds(job, group, tasks, devices):
-        for seed in latest:
-            tell(seed)
-    for seed, task in zip(latest, tasks, strict=True):
-        tell(_conclude(job, seed, task, lambda share, seed=seed: tell(Scoring(seed, share))))
+    for latest in train_seeds(jobs, group, tasks, devices):
+        for job, seed in zip(jobs, latest, strict=True):
+            tell(job, seed)
+    for job, seed, task in zip(jobs, latest, tasks, strict=True):
+        tell(job, _conclude(job, seed, task, partial(tell, job)))
 
 
 def _prepare_scoring(job: Job, seed: Progress, device: Any) -> None:
@@ -142,8 +160,11 @@ def _prepare_scoring(job: Job, seed: Progress, device: Any) -> None:
         score_batches(on_device(seed.state.model), task, [batch], with_baselines=True)
 
 
-def _conclude(job: Job, seed: Progress, task: Task, progress: Callable[[float], None]) -> Finished:
+def _conclude(job: Job, seed: Progress, task: Task, tell: Callable[[Event], None]) -> Finished:
     size, model = parameter_count(seed.reported), on_device(seed.reported)
+
+    def progress(share: float) -> None:
+        tell(Scoring(seed, share))
 
     def diverged(step: int, error: str | None = None) -> Finished:
         return Finished(

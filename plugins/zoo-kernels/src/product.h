@@ -1,0 +1,147 @@
+// Matrix products of the sizes in a small model, and `x Wᵀ` with its gradients.
+namespace product {
+
+// A block of 6 rows by 2 vectors, its inputs and one factor fill 16 registers.
+constexpr int kRows = 6, kVectors = 2;
+constexpr Size kPanel = kVectors * kLanes, kDepth = 128, kTaskRows = 40 * kRows;
+
+// Entry (i, j) is at `data[i * down + j * across]`.
+struct View {
+  const float* data;
+  Size down, across;
+
+  INLINE View from(Size i, Size j) const { return {data + i * down + j * across, down, across}; }
+  INLINE View transposed() const { return {data, across, down}; }
+};
+
+// Copy up to `kPanel` columns of `b` so that they lie side by side, with zeros after them.
+void pack(View b, Size depth, Size columns, float* panel) {
+  for (Size k = 0; k < depth; ++k, panel += kPanel) {
+    if (b.across == 1) {
+      Pack<kVectors>::load(b.from(k, 0).data, columns).store(panel, kPanel);
+    } else {
+      for (Size j = 0; j < kPanel; ++j) panel[j] = j < columns ? *b.from(k, j).data : 0;
+    }
+  }
+}
+
+template <int R, int N>
+void block(View a, const float* panel, Size depth, float* c, Size down, Size columns, bool add) {
+  Pack<N> total[R];
+  UNROLLED for (int i = 0; i < R; ++i) {
+    total[i] = add ? Pack<N>::load(c + i * down, columns) : Pack<N>{};
+  }
+  for (Size k = 0; k < depth; ++k) {
+    Pack<N> row = Pack<N>::load(panel + k * kPanel, kPanel);
+    UNROLLED for (int i = 0; i < R; ++i) total[i] = total[i].plus(*a.from(i, k).data, row);
+  }
+  UNROLLED for (int i = 0; i < R; ++i) total[i].store(c + i * down, columns);
+}
+
+// `c = a × panel`, or with `add`, `c += a × panel`. The rows of `c` are `down` apart.
+void times_panel(View a, const float* panel, Size rows, Size depth, Size columns, float* c,
+                 Size down, bool add) {
+  for (Size i = 0; i < rows; i += kRows) {
+    with_constant<kRows>(rows - i, [&](auto r) {
+      with_constant<kVectors>(blocks_of(columns, kLanes), [&](auto n) {
+        block<r.value, n.value>(a.from(i, 0), panel, depth, c + i * down, down, columns, add);
+      });
+    });
+  }
+}
+
+// `c = a b`, in tasks of some rows by some panels. Each entry is summed in one order, however the
+// work is divided.
+struct Product {
+  View a, b;
+  Size rows, depth, columns;
+  float* c;
+  Size height = 0, width = 0;  // of a task
+
+  Size work() const { return 2 * rows * depth * columns; }
+
+  // Choose tasks that keep so many threads busy, and count them.
+  Size divide(Size threads) {
+    if (!rows || !columns) return 0;
+    Size down = blocks_of(rows, kTaskRows), panels = blocks_of(columns, kPanel);
+    if (down > 1) down = blocks_of(down, threads) * threads;
+    height = blocks_of(rows, down * kRows) * kRows;
+    width = least(16, blocks_of(panels * down, threads)) * kPanel;
+    return blocks_of(rows, height) * blocks_of(columns, width);
+  }
+
+  void run(Size task, float* panel) const {
+    const Size across = blocks_of(columns, width), top = task / across * height;
+    const Size left = task % across * width, tall = least(height, rows - top);
+    float* copy = panel + kDepth * kPanel;
+    for (Size k = 0; k < depth || k == 0; k += kDepth) {
+      const Size deep = least(kDepth, depth - k);
+      View part = a.from(top, k);
+      // Read in place, columns a power of two apart would crowd into a few sets of the cache.
+      if (a.down == 1 && a.across > 1) {
+        const Size apart = (blocks_of(tall, 16) | 1) * 16;
+        for (Size j = 0; j < deep; ++j) {
+          std::memcpy(copy + j * apart, part.from(0, j).data, tall * sizeof(float));
+        }
+        part = {copy, 1, apart};
+      }
+      for (Size j = left; j < least(columns, left + width); j += kPanel) {
+        const Size wide = least(kPanel, columns - j);
+        pack(b.from(k, j), deep, wide, panel);
+        times_panel(part, panel, tall, deep, wide, c + top * columns + j, columns, k > 0);
+      }
+    }
+  }
+};
+
+// Independent products share one round of the threads.
+template <int N>
+void multiply(Call& call, Product (&&products)[N]) {
+  Size ends[N], count = 0, work = 0;
+  for (int i = 0; i < N; ++i) {
+    ends[i] = count += products[i].divide(blocks_of(call.threads(), N));
+    work += products[i].work();
+  }
+  call.parallel(count, work, kDepth * (kPanel + kTaskRows + 16), [&](Size task, float* own) {
+    int i = 0;
+    while (task >= ends[i]) ++i;
+    products[i].run(task - (i ? ends[i - 1] : 0), own);
+  });
+}
+
+// All of a matrix as panels, for one that is used at every position.
+struct Packed {
+  float* panels;
+  Size depth, columns;
+
+  Packed(Call& call, View b, Size depth, Size columns)
+      : panels(call.allocate(blocks_of(columns, kPanel) * kPanel * depth)), depth(depth),
+        columns(columns) {
+    for (Size j = 0; j < columns; j += kPanel) {
+      pack(b.from(0, j), depth, columns - j, panels + j * depth);
+    }
+  }
+
+  void multiply(View a, Size rows, float* c, Size down, bool add) const {
+    for (Size j = 0; j < columns; j += kPanel) {
+      times_panel(a, panels + j * depth, rows, depth, columns - j, c + j, down, add);
+    }
+  }
+};
+
+void forward(Call& call) {
+  const float *weight = call.input("oi"), *xs = call.input("bti");
+  float* ys = call.output("bto");
+  const Size rows = call.size('b') * call.size('t'), in = call.size('i'), out = call.size('o');
+  multiply(call, {Product{{xs, in, 1}, {weight, 1, in}, rows, in, out, ys}});
+}
+
+void backward(Call& call) {
+  const float *weight = call.input("oi"), *xs = call.input("bti"), *d_ys = call.input("bto");
+  float *d_weight = call.output("oi"), *d_xs = call.output("bti");
+  const Size rows = call.size('b') * call.size('t'), in = call.size('i'), out = call.size('o');
+  multiply(call, {Product{{d_ys, 1, out}, {xs, in, 1}, out, rows, in, d_weight},
+                  Product{{d_ys, out, 1}, {weight, in, 1}, rows, out, in, d_xs}});
+}
+
+}  // namespace product

@@ -1,0 +1,99 @@
+"""Fused CPU kernels for the zoo's ops. Each pair here gives a C++ function its arrays."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from zoo.ops import Kernel
+from zoo_kernels._library import call
+
+__all__ = ["KERNELS"]
+
+Arrays: TypeAlias = Sequence[Any]
+Results: TypeAlias = tuple[Arrays, Arrays]
+
+_CHUNK = 16  # kChunk in src/vector.h, which refuses any other.
+
+
+def _shapes(arrays: Arrays) -> list[Any]:
+    return [None if x is None else x.shape for x in arrays]
+
+
+def _chunks(xs: Array) -> int:
+    return -(-xs.shape[1] // _CHUNK)
+
+
+def _matrix_forward(arguments: Arrays) -> Results:
+    query, key, value, state, log_decay, *rule = arguments
+    decay = None if log_decay is None else jnp.exp(log_decay)
+    kept = (*state.shape[:2], _chunks(query), *state.shape[2:])
+    inputs = (query, key, value, state, decay, *rule)
+    *outputs, kept = call("matrix_forward", inputs, [state.shape, value.shape, kept])
+    return outputs, (kept,) if decay is None else (kept, decay)
+
+
+def _matrix_backward(arguments: Arrays, saved: Arrays, cotangents: Arrays) -> Arrays:
+    kept, decay, *_ = *saved, None
+    inputs = (*arguments[:4], decay, *arguments[5:], kept, *cotangents)
+    gradients = call("matrix_backward", inputs, _shapes(arguments))
+    if decay is not None:
+        gradients[4] *= decay
+    return gradients
+
+
+def _selective_forward(arguments: Arrays, *, negative: bool) -> Results:
+    a, xs, *_, state = arguments
+    shapes = [state.shape, xs.shape, (len(xs), _chunks(xs), *a.shape)]
+    *outputs, kept = call("selective_forward", arguments, shapes, negative)
+    return outputs, (kept,)
+
+
+def _selective_backward(
+    arguments: Arrays, saved: Arrays, cotangents: Arrays, *, negative: bool
+) -> Arrays:
+    shapes = _shapes((arguments[-1], *arguments[1:]))
+    a, *others = call("selective_backward", (*arguments, *saved, *cotangents), shapes, negative)
+    return a.sum(0), *others
+
+
+def _lstm_forward(arguments: Arrays) -> Results:
+    *_, bias, xs, h, _ = arguments
+    each, gates = (*xs.shape[:2], h.shape[1]), (*xs.shape[:2], *bias.shape)
+    results = call("lstm_forward", arguments, [h.shape, h.shape, each, gates, each, each])
+    return results[:3], results[3:]
+
+
+def _lstm_backward(arguments: Arrays, saved: Arrays, cotangents: Arrays) -> Arrays:
+    shapes = _shapes((*arguments, saved[0]))
+    return call("lstm_backward", (*arguments, *saved, *cotangents), shapes)[:-1]
+
+
+def _conv_forward(arguments: Arrays) -> Results:
+    return call("conv_forward", arguments, [arguments[-1].shape]), ()
+
+
+def _conv_backward(arguments: Arrays, _saved: Arrays, cotangents: Arrays) -> Arrays:
+    kernel, _, window, xs = arguments
+    shapes = [(len(xs), *kernel.shape), (len(xs), xs.shape[2]), window.shape, xs.shape]
+    kernel, bias, *others = call("conv_backward", (*arguments, *cotangents), shapes)
+    return kernel.sum(0), bias.sum(0), *others
+
+
+def _project_forward(arguments: Arrays) -> Results:
+    weight, xs = arguments
+    return call("project_forward", arguments, [(*xs.shape[:2], len(weight))]), ()
+
+
+def _project_backward(arguments: Arrays, _saved: Arrays, cotangents: Arrays) -> Arrays:
+    return call("project_backward", (*arguments, *cotangents), _shapes(arguments))
+
+
+KERNELS = {
+    "causal_conv": Kernel(_conv_forward, _conv_backward),
+    "lstm_scan": Kernel(_lstm_forward, _lstm_backward),
+    "matrix_recurrence": Kernel(_matrix_forward, _matrix_backward),
+    "project": Kernel(_project_forward, _project_backward),
+    "selective_scan": Kernel(_selective_forward, _selective_backward),
+}

@@ -1,0 +1,25 @@
+"""A short causal convolution, with one kernel for each channel."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from zoo.ops.dispatch import run_op
+
+
+def causal_conv(
+    kernel: Float[Array, "taps width"],
+    bias: Float[Array, " width"] | None,
+    window: Float[Array, "taps-1 width"],
+    inputs: Float[Array, "time width"],
+) -> tuple[Float[Array, "taps-1 width"], Float[Array, "time width"]]:
+    """The next window of past inputs, and `y_t = bias + Σ_j kernel_j ⊙ x_{t-taps+1+j}`."""
+    (ys,) = run_op("causal_conv", _reference, (kernel, bias), (window, inputs))
+    return jnp.concatenate([window, inputs])[len(inputs) :], ys
+
+
+def _reference(kernel: Array, bias: Array | None, window: Array, xs: Array) -> tuple[Array]:
+    history = jnp.concatenate([window, xs])
+    ys = jnp.zeros_like(xs) if bias is None else bias[None]
+    for offset, tap in enumerate(kernel):
+        ys = ys + tap[None] * history[offset : offset + len(xs)]
+    return (ys,)

@@ -1,0 +1,34 @@
+"""The LSTM's recurrence, with PyTorch's equations and gate order."""
+
+import jax.numpy as jnp
+from jax.nn import sigmoid
+from jaxtyping import Array, Float
+
+from zoo.ops.cell import Arrays, cell_scan, gate_inputs
+from zoo.ops.dispatch import run_op
+
+
+def lstm_scan(
+    input_weight: Float[Array, "4 hidden in"],
+    hidden_weight: Float[Array, "4 hidden hidden"],
+    bias: Float[Array, "4 hidden"],
+    inputs: Float[Array, "time in"],
+    state: tuple[Float[Array, " hidden"], ...],
+) -> tuple[tuple[Float[Array, " hidden"], ...], Float[Array, "time hidden"]]:
+    """From `(h, c)`, the final pair and every `h`."""
+    weights = (input_weight, hidden_weight, bias)
+    h, c, hs = run_op("lstm_scan", _reference, weights, (inputs, *state))
+    return (h, c), hs
+
+
+def _reference(
+    input_weight: Array, hidden_weight: Array, bias: Array, xs: Array, h: Array, c: Array
+) -> Arrays:
+    state, hs = cell_scan(_cell, hidden_weight, gate_inputs(input_weight, bias, xs), (h, c))
+    return *state, hs
+
+
+def _cell(state: Arrays, x: Arrays, h: Arrays) -> Arrays:
+    i, f, g, o = (a + b for a, b in zip(x, h, strict=True))
+    c = sigmoid(f) * state[1] + sigmoid(i) * jnp.tanh(g)
+    return sigmoid(o) * jnp.tanh(c), c
