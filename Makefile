@@ -2,14 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 # The benchmarks' peers get an environment of their own; discretax is left out before Python 3.12.
 BENCH_PYTHON ?= $(PYTHON)
+BENCH_VENV ?= .venv-bench
+PEERS ?= torch transformers discretax
 PLUGINS = plugins/zoo-mingru plugins/zoo-parity
+KERNELS = plugins/zoo-kernels
 
-.PHONY: run test lint bench
+.PHONY: run test lint bench gpu-check
 
-run: $(VENV)/.installed
+run: $(VENV)/.installed $(VENV)/.kernels
 	$(VENV)/bin/zoo train --model lru-inout --task icl-regression
 
-test: $(VENV)/.installed-dev
+test: $(VENV)/.installed-dev $(VENV)/.kernels
 	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed-dev
@@ -18,11 +21,24 @@ lint: $(VENV)/.installed-dev
 	$(VENV)/bin/lint-imports
 	$(VENV)/bin/pyright --pythonpath $(VENV)/bin/python
 
-bench: .venv-bench/.installed
-	.venv-bench/bin/python -m benchmarks $(ARGS)
+bench: $(BENCH_VENV)/.peers $(BENCH_VENV)/.kernels
+	$(BENCH_VENV)/bin/python -m benchmarks $(ARGS)
+
+gpu-check: $(VENV)/.installed-dev
+	$(if $(EXTRA),$(VENV)/bin/pip install --quiet --editable ".$(EXTRA)")
+	$(VENV)/bin/python -m benchmarks.gpu_check $(ARGS)
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
+
+$(BENCH_VENV)/bin/pip:
+	$(BENCH_PYTHON) -m venv $(BENCH_VENV)
+
+# The kernels are optional. Without a compiler, the next make looks for one again.
+%/.kernels: $(wildcard $(KERNELS)/*.* $(KERNELS)/src/* $(KERNELS)/zoo_kernels/*.py) | %/bin/pip
+	@command -v $(CXX) >/dev/null && echo "Building the CPU kernels, once." && \
+		CXX="$(CXX)" $*/bin/pip install --quiet ./$(KERNELS) && touch $@ || \
+		echo "Going on without the CPU kernels, which need a C++17 compiler."
 
 $(VENV)/.installed: pyproject.toml | $(VENV)/bin/pip
 	$(VENV)/bin/pip install --quiet --editable .
@@ -32,8 +48,7 @@ $(VENV)/.installed-dev: pyproject.toml $(PLUGINS:=/pyproject.toml) | $(VENV)/bin
 	$(VENV)/bin/pip install --quiet --editable ".[dev]" $(addprefix --editable ,$(PLUGINS))
 	touch $@ $(VENV)/.installed
 
-.venv-bench/.installed: pyproject.toml
-	$(BENCH_PYTHON) -m venv .venv-bench
-	.venv-bench/bin/pip install --quiet --editable ".$(EXTRA)"
-	for peer in torch discretax; do .venv-bench/bin/pip install --quiet $$peer || true; done
+$(BENCH_VENV)/.peers: pyproject.toml | $(BENCH_VENV)/bin/pip
+	$(BENCH_VENV)/bin/pip install --quiet --editable ".$(EXTRA)"
+	for peer in $(PEERS); do $(BENCH_VENV)/bin/pip install --quiet $$peer || true; done
 	touch $@

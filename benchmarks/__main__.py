@@ -1,6 +1,7 @@
 """`python -m benchmarks [NAME...]` prints a Markdown table of the named races, or of all."""
 
 import argparse
+import ctypes
 import os
 import platform
 import re
@@ -13,15 +14,17 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import commands, layers, recall, scaling, training
+from benchmarks import commands, first_release, layers, recall, scaling, scans, training
 from benchmarks.race import Row, product_rate
 from zoo.training.devices import cores
 
 RACES = {
     race.__name__: race
     for race in (
-        *(training.step, layers.lru, layers.lstm, layers.gru, layers.mamba, layers.matrix),
-        *(recall.recall, scaling.scaling, commands.startup, commands.seeds, commands.long),
+        *(training.steps, layers.mamba, layers.mamba2, layers.delta, layers.lstm, layers.gru),
+        *(layers.lru, training.step, recall.recall, scans.scans, scaling.scaling),
+        *(first_release.startup, first_release.published),
+        *(commands.main, commands.seeds, commands.long),
     )
 }
 COLUMNS = ("work", "by", "time", "ratio", "peak memory", "compile", "share of product rate")
@@ -34,10 +37,22 @@ def describe_machine() -> str:
     parts = [f"{len(cores())} cores of {processor}", f"Python {platform.python_version()}"]
     if jax.default_backend() != "cpu":
         parts.insert(0, jax.devices()[0].device_kind)
-    for package in ("jax", "torch", "discretax"):
+    for package in ("jax", "zoo-kernels", "torch", "transformers", "discretax"):
         with suppress(metadata.PackageNotFoundError):
             parts.append(f"{package} {metadata.version(package)}")
     return ", ".join(parts)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning memory, or each call of each contender would time page faults.
+
+    The trainer takes many steps in a call and so pays for those once. Whole commands are
+    processes of their own, and run as a user's do.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for setting in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(*setting)
 
 
 def cells(row: Row, rate: float) -> list[str]:
@@ -58,6 +73,7 @@ def main() -> None:
     names = parser.parse_args().names or list(RACES)
     if unknown := [name for name in names if name not in RACES]:
         parser.error(f"unknown race '{unknown[0]}'. Choose from: {', '.join(RACES)}.")
+    keep_freed_memory()
     with jax.default_matmul_precision("highest"):
         rate = product_rate()
         print(f"{describe_machine()}. Matrix products: {rate / 1e9:,.0f} GFLOP/s.\n")

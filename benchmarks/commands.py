@@ -2,7 +2,6 @@
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -31,9 +30,9 @@ class Outcome(NamedTuple):
     result: dict[str, Any]
 
 
-def _train(folder: str, *arguments: str) -> Outcome:
+def train(folder: str, *arguments: str, **variables: str) -> Outcome:
     """Run `zoo train` with `folder` as its working directory and its compilation cache."""
-    variables = {"JAX_COMPILATION_CACHE_DIR": folder, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    variables |= {"JAX_COMPILATION_CACHE_DIR": folder}
     began, first_step, lines = time.perf_counter(), 0.0, []
     with tempfile.TemporaryFile() as output:
         process = subprocess.Popen(
@@ -56,28 +55,27 @@ def _train(folder: str, *arguments: str) -> Outcome:
         return Outcome(seconds, first_step, unit * int(lines[-1]), json.load(output))
 
 
-def startup() -> Iterator[Row]:
-    """The time until the main job's first step, with and without the compilation cache filled."""
+def main() -> Iterator[Row]:
+    """The main job, with and without the compilation cache filled."""
     with tempfile.TemporaryDirectory() as folder:
-        cold, *warm = (_train(folder, *MAIN, "--steps", "20").first_step for _ in range(4))
-    repeated = statistics.median(warm)
-    yield Row("first step of the main job", "repeated", repeated, 1.0)
-    yield Row("first step of the main job", "first time", cold, cold / repeated)
+        outcomes = {name: train(folder, *MAIN) for name in ("first time", "repeated")}
+    for name, outcome in outcomes.items():
+        work = f"the main job, to a loss of {outcome.result['seeds'][0]['eval']['loss']:.4f}"
+        yield Row(work, name, outcome.seconds, 1.0, outcome.memory)
 
 
 def seeds() -> Iterator[Row]:
     """Both sides find the compilation cache filled."""
     with tempfile.TemporaryDirectory() as folder:
-        cold = _train(folder, *MAIN)
-        together = _train(folder, *MAIN, "--seeds", "8")
-        apart = [_train(folder, *MAIN, "--seed", str(seed)) for seed in range(8)]
+        train(folder, *MAIN, "--seeds", "2")
+        together = train(folder, *MAIN, "--seeds", "8")
+        apart = [train(folder, *MAIN, "--seed", str(seed)) for seed in range(8)]
     losses = [outcome.result["seeds"][0]["eval"]["loss"] for outcome in apart]
     for loss, seed in zip(losses, together.result["seeds"], strict=True):
         if abs(seed["eval"]["loss"] - loss) > 0.05 * loss:
             raise AssertionError(f"seed {seed['seed']} ends elsewhere than it does alone")
     print("Losses of seeds 0 to 7:", *(f"{loss:.4f}" for loss in losses), file=sys.stderr)
     total, work = sum(outcome.seconds for outcome in apart), "8 seeds of the main job"
-    yield Row("the main job", "first time", cold.seconds, 1.0, cold.memory)
     yield Row(work, "--seeds 8", together.seconds, 1.0, together.memory)
     memory = max(outcome.memory for outcome in apart)
     yield Row(work, "8 commands in a row", total, total / together.seconds, memory)
@@ -87,7 +85,7 @@ def long() -> Iterator[Row]:
     """Memory against the number of steps, and a few steps of each recurrent model at 16,384."""
     with tempfile.TemporaryDirectory() as folder:
         job = ("--model", "gated-rnn", "--task", "icl-regression", "--recipe", "paper", "--steps")
-        _, short, longer = (_train(folder, *job, steps) for steps in ("1", "5000", "50000"))
+        _, short, longer = (train(folder, *job, steps) for steps in ("1", "5000", "50000"))
         for name, outcome in (("5,000 steps", short), ("50,000 steps", longer)):
             ratio = outcome.seconds / short.seconds
             yield Row("gated-rnn, paper recipe", name, outcome.seconds, ratio, outcome.memory)
@@ -95,5 +93,5 @@ def long() -> Iterator[Row]:
         job += ("--optimizer", "adamw", "--lr", "1e-4", "--steps", "3")
         for name in zoo.list_models():
             if name not in ("transformer", "stack"):
-                outcome = _train(folder, *job, "--model", name)
+                outcome = train(folder, *job, "--model", name)
                 yield Row("3 steps at length 16,384", name, outcome.seconds, 1.0, outcome.memory)

@@ -1,4 +1,4 @@
-"""Layers and the matrix-state op: the forward pass, and the gradient of weights and inputs."""
+"""Layers: the forward pass, and the gradient of weights and inputs."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -13,9 +13,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from benchmarks import jax_peers
-from benchmarks.race import Contender, Row, jitted, race
-from zoo.layers import GRULayer, LRULayer, LSTMLayer, MambaLayer
-from zoo.ops import matrix_recurrence
+from benchmarks.race import Contender, Row, jitted, race, with_and_without_kernels
+from zoo.layers import GatedDeltaNetLayer, GRULayer, LRULayer, LSTMLayer, Mamba2Layer, MambaLayer
 
 SHAPES = ((64, 32, 64), (8, 1024, 128))
 KEY = jax.random.key(0)
@@ -44,10 +43,6 @@ def differentiated(name: str, apply: Callable[..., Array], weights: Any, xs: Any
     return jitted(name, gradient, (weights, xs), keep=lambda result: (result[0], result[1][1]))
 
 
-def ours(layer: Any, xs: Float[Array, "batch time width"]) -> Contender:
-    return differentiated("zoo", lambda layer, xs: layer(xs), layer, xs)
-
-
 def product_flops(weights: Any, positions: int) -> float:
     """Each entry of a matrix takes part in three products, at two operations per position."""
     return 6.0 * positions * sum(w.size for w in jax.tree.leaves(weights) if w.ndim > 1)
@@ -57,7 +52,9 @@ def _races(name: str, build: Callable[[int], Any], peers: Callable[..., Any]) ->
     for shape in SHAPES:
         layer, xs = build(shape[2]), jax.random.normal(KEY, shape)
         flops = product_flops(layer, shape[0] * shape[1])
-        yield from race(f"{name} {shape}", [ours(layer, xs), *peers(layer, xs)], flops)
+        ours = partial(differentiated, apply=lambda layer, xs: layer(xs), weights=layer, xs=xs)
+        contenders = [*with_and_without_kernels(ours), *peers(layer, xs)]
+        yield from race(f"{name} {shape}", contenders, flops, rounds=7)
 
 
 def lru() -> Iterator[Row]:
@@ -82,34 +79,22 @@ def gru() -> Iterator[Row]:
     return _races("GRU", lambda width: GRULayer(width, width, key=KEY), _cell_peers)
 
 
+def _transformers(layer: Any, xs: Array) -> Iterator[Contender]:
+    if installed("torch") and installed("transformers"):
+        yield import_module("benchmarks.transformers_peers").mixer(layer, xs)
+
+
 def mamba() -> Iterator[Row]:
     def peers(layer: MambaLayer, xs: Array) -> Iterator[Contender]:
+        yield from _transformers(layer, xs)
         yield differentiated("associative scan", *jax_peers.associative_mamba(layer), xs)
 
     return _races("Mamba", lambda width: MambaLayer(width, key=KEY), peers)
 
 
-def matrix() -> Iterator[Row]:
-    """The chunked op against its sequential form, under each model's rule."""
-    heads, length, size = 16, 1024, 64
-    query, key, value, noise = jax.random.normal(KEY, (4, heads, length, size))
-    common = {"query": query, "key": key / size**0.5, "value": value}
-    decay, beta = jax.nn.log_sigmoid(noise + 3), jax.nn.sigmoid(noise[..., 1])
-    rules = {
-        "gla": {"log_decay": decay},
-        "deltanet": {"beta": beta},
-        "gated-deltanet": {"log_decay": decay[..., :1], "beta": beta},
-        "mamba2": {"log_decay": decay[..., :1]},
-    }
+def mamba2() -> Iterator[Row]:
+    return _races("Mamba-2", lambda width: Mamba2Layer(width, key=KEY), _transformers)
 
-    def apply(method: Any, _: None, head: dict[str, Any]) -> Array:
-        return matrix_recurrence(**head, state=jnp.zeros((size, size)), method=method)[1]
 
-    for name, rule in rules.items():
-        contenders = [
-            differentiated(label, partial(apply, method), None, common | rule)
-            for label, method in (("zoo", "chunked"), ("sequential", "sequential"))
-        ]
-        # Reading and writing the state, forward and twice backward; the delta rule reads twice.
-        flops = 6.0 * heads * length * size**2 * (2 + ("beta" in rule))
-        yield from race(f"{name} op {(heads, length, size)}", contenders, flops)
+def delta() -> Iterator[Row]:
+    return _races("Gated DeltaNet", lambda width: GatedDeltaNetLayer(width, key=KEY), _transformers)

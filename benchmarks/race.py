@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from zoo.ops import kernels
+from zoo.ops.dispatch import chosen_plugins
 
 ROUND_SECONDS = 0.15
 TOLERANCE = 1e-3
@@ -60,6 +63,15 @@ def jitted(name: str, function: Callable[..., Any], *arguments: Any, **settings:
         return jax.block_until_ready(compiled(arrays))
 
     return Contender(name, run, settings.get("keep", lambda x: x)(run()), memory, seconds)
+
+
+def with_and_without_kernels(make: Callable[[str], Contender]) -> Iterator[Contender]:
+    """Ours as the trainer runs it here and, if that is on kernels, as pure JAX too."""
+    with kernels("auto"):
+        first = make("zoo")
+    yield first
+    if chosen_plugins("auto", jax.default_backend()):
+        yield make("zoo without kernels")
 
 
 def race(

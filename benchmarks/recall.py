@@ -7,7 +7,7 @@ from jaxtyping import PRNGKeyArray
 
 import zoo
 from benchmarks.layers import KEY, installed
-from benchmarks.race import Row, race
+from benchmarks.race import Row, race, with_and_without_kernels
 from benchmarks.training import compiled_step
 from zoo.training import Stage
 from zoo.training.batches import draw_compact
@@ -28,8 +28,8 @@ def recall() -> Iterator[Row]:
     task, rows = (zoo.create_task(kind, key=KEY, **SETTING) for kind in ("mqar", AsRows))
     model = zoo.create_model("stack", 8192, 8192, key=KEY, pattern="deltanet", tie=True)
     contenders = [
-        compiled_step("zoo", model, task, STAGE, steps=4),
-        compiled_step("zoo with one-hot rows", model, rows, STAGE, steps=1),
+        *with_and_without_kernels(lambda name: compiled_step(name, model, task, STAGE, steps=4)),
+        compiled_step("zoo without kernels, on one-hot rows", model, rows, STAGE, steps=1),
     ]
     if installed("torch"):
         batch = draw_compact(task, KEY, STAGE.batch_size)

@@ -41,7 +41,7 @@ def scaling() -> Iterator[Row]:
         for label, (batch, length, width) in SIZES.items():
             model = zoo.create_model(name, 8, 8, key=KEY, hidden_size=width)
             xs = jax.random.normal(KEY, (batch, length, 8))
-            contenders.append(
-                replace(jitted(label, _descend, model, xs), results=(), repeats=STEPS)
-            )
+            with zoo.ops.kernels("auto"):
+                contender = jitted(label, _descend, model, xs)
+            contenders.append(replace(contender, results=(), repeats=STEPS))
         yield from race(f"{name} {SIZES['base']}", contenders, rounds=3)

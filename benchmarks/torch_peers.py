@@ -45,6 +45,25 @@ def _peak_memory(work: Callable[[], Any]) -> int:
     return max(itertools.accumulate(event.nbytes() for event in events))
 
 
+def load(module: Any, weights: dict[str, Any]) -> None:
+    """Set every parameter of the module, by name."""
+    shapes = {name: tensor.shape for name, tensor in module.state_dict().items()}
+    module.load_state_dict({name: _tensor(w).reshape(shapes[name]) for name, w in weights.items()})
+
+
+def differentiated(
+    name: str, module: Any, apply: Callable[[Any], Any], xs: Float[Array, "batch time width"]
+) -> Contender:
+    """The mean square of the outputs, and its gradient by the inputs and the parameters."""
+    inputs = _tensor(xs).requires_grad_()
+
+    def work() -> tuple[Any, Any]:
+        loss = apply(inputs).square().mean()
+        return loss, torch.autograd.grad(loss, [inputs, *module.parameters()])[0]
+
+    return _contender(name, work, work())
+
+
 def cell(ours: LSTMLayer | GRULayer, xs: Float[Array, "batch time width"]) -> Contender:
     size, hidden_bias = ours.in_size, np.zeros(ours.bias.shape)
     if isinstance(ours, GRULayer):
@@ -52,16 +71,8 @@ def cell(ours: LSTMLayer | GRULayer, xs: Float[Array, "batch time width"]) -> Co
     name = "GRU" if isinstance(ours, GRULayer) else "LSTM"
     module = getattr(torch.nn, name)(size, size, batch_first=True).to(DEVICE)
     weights = (ours.input_weight, ours.hidden_weight, ours.bias, hidden_bias)
-    with torch.no_grad():
-        for parameter, weight in zip(module.parameters(), weights, strict=True):
-            parameter.copy_(_tensor(weight).reshape(parameter.shape))
-    inputs = _tensor(xs).requires_grad_()
-
-    def work() -> tuple[Any, Any]:
-        loss = module(inputs)[0].square().mean()
-        return loss, torch.autograd.grad(loss, [inputs, *module.parameters()])[0]
-
-    return _contender(f"torch.nn.{name}", work, work())
+    load(module, dict(zip(module.state_dict(), weights, strict=True)))
+    return differentiated(f"torch.nn.{name}", module, lambda inputs: module(inputs)[0], xs)
 
 
 def training_loop(weights: list[Array], batch: Any, repeats: int) -> Contender:

@@ -1,8 +1,11 @@
-"""One training step of `gated-rnn` on `icl-regression`: width 80, batch 64, AdamW."""
+"""Whole training steps, as the trainer takes them: data, gradient and AdamW."""
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from importlib import import_module
+from itertools import product
 from typing import Any
 
 import equinox as eqx
@@ -15,7 +18,7 @@ from jaxtyping import Array, Float
 import zoo
 from benchmarks.jax_peers import associative
 from benchmarks.layers import KEY, installed, product_flops
-from benchmarks.race import Contender, Row, race
+from benchmarks.race import Contender, Row, race, with_and_without_kernels
 from zoo.training.batches import draw, draw_compact
 from zoo.training.losses import batch_loss
 from zoo.training.optimizers import adamw
@@ -25,9 +28,11 @@ from zoo.training.steps import Span, compiled_steps, is_small
 from zoo.training.update import Schedule
 
 STAGE = Stage("adamw", 300_000, batch_size=64, lr=1e-3, weight_decay=1e-4)
+LAYERS = ("mamba", "gla", "kda", "rwkv7", "gated-deltanet", "mamba2", "lstm")
 
 
 def step() -> Iterator[Row]:
+    """`gated-rnn` on `icl-regression`, at width 80 and batch 64."""
     task = zoo.create_task("icl-regression", key=KEY)
     model = zoo.create_model("gated-rnn", task.in_size, task.out_size, key=KEY, hidden_size=80)
     batch, weights = draw(task, KEY, STAGE.batch_size), jax.tree.leaves(model)
@@ -37,6 +42,17 @@ def step() -> Iterator[Row]:
     # The input gate acts at every position, and the rest at the scored one.
     flops = product_flops(weights[:2], batch.weights.size) + product_flops(weights[2:], 64)
     yield from race("gated-rnn training step", contenders, flops)
+
+
+def steps() -> Iterator[Row]:
+    """Two layers of width 64 in the backbone, on `mqar`."""
+    for layer, (batch, length) in product(LAYERS, ((32, 32), (16, 256))):
+        task = zoo.create_task("mqar", key=KEY, length=length)
+        sizes, stage = (task.in_size, task.out_size), replace(STAGE, batch_size=batch)
+        model = zoo.create_model("stack", *sizes, key=KEY, pattern=layer, hidden_size=64)
+        make = partial(compiled_step, model=model, task=task, stage=stage, steps=8)
+        contenders = list(with_and_without_kernels(make))
+        yield from race(f"{layer} training step {(batch, length, 64)}", contenders, rounds=7)
 
 
 def compiled_step(

@@ -46,8 +46,8 @@ def room_for_compiled_code():
 @pytest.fixture
 def traces(monkeypatch):
     """An entry for each time that the training step is traced."""
-    found, loss = [], zoo.training.steps.batch_loss
-    monkeypatch.setattr(zoo.training.steps, "batch_loss", lambda *a: found.append(1) or loss(*a))
+    found, apply = [], zoo.training.steps.apply_update
+    monkeypatch.setattr(zoo.training.steps, "apply_update", lambda *a: found.append(1) or apply(*a))
     # Earlier tests may have left the process just short of dropping its compiled code.
     monkeypatch.setattr(zoo.training.devices, "_SHARE_OF_MAPS", 1)
     return found

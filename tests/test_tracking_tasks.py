@@ -12,7 +12,7 @@ from support import KEY, strict_json
 
 import zoo
 from zoo.training.batches import draw_compact
-from zoo.training.building import run_once
+from zoo.training.compiling import run_once
 from zoo.training.examples import repeated_share
 from zoo.training.scoring import by_position, score
 

@@ -81,6 +81,14 @@ def test_soap_is_adam_in_the_eigenbases(x64):
     assert_close(found, left @ ratio @ right, 1e-5)
 
 
+def test_soap_keeps_its_eigenbases_inside_the_loop_that_mostly_does_not_run():
+    soap, grads = scale_by_soap(refresh=20), jnp.ones((3, 3))
+    step = jax.jit(lambda state, count: soap.update(grads, state, count=count))
+    text = step.lower(soap.init(grads), jnp.array(1)).compile().as_text()
+    entry = text[text.index("ENTRY") :]
+    assert "syev" in text and entry.count(" while(") == 1 and "syev" not in entry
+
+
 def test_unscored_outputs_are_never_computed():
     task = zoo.create_task("icl-regression", key=KEY)
     model = on_jax(random_model("gated-rnn", 6, 3, np.float32, hidden_size=64))
@@ -93,7 +101,7 @@ def test_unscored_outputs_are_never_computed():
 
 @pytest.mark.parametrize("name", zoo.list_models())
 def test_the_steps_lower_for_cuda_at_full_precision_with_no_host_callback(name, monkeypatch):
-    for module in ("zoo.ops.method", "zoo.ops.project"):
+    for module in ("zoo.ops.method", "zoo.ops.project", "zoo.ops.dispatch"):
         monkeypatch.setattr(sys.modules[module], "current_platform", lambda: "gpu")
     job = plan(name, "teacher-student", model_options=small(name), task_options={"length": 40})
     (model, task), stage = job.outline(), job.recipe.stages[0]
@@ -106,7 +114,10 @@ def test_the_steps_lower_for_cuda_at_full_precision_with_no_host_callback(name, 
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
     assert products and all(line.count("HIGHEST") == 2 for line in products)
-    assert "callback" not in text and "lapack" not in text
+    assert not re.search("callback|lapack|zoo_kernels", text)
+    # Only a choice by platform, which compiles away, may branch: a `cond` copies what it passes on.
+    program = str(traced.jaxpr)
+    assert program.count(" cond[") == program.count("branches_platforms=")
 
 
 def test_the_step_is_traced_once_over_spans_rates_seeds_and_a_resume(tmp_path, traces):
@@ -138,6 +149,35 @@ for seeds in (2, 4):
         )
         for folder in folders:
             assert_close(zoo.load(tmp_path / folder, seed=seed), lone.seeds[0].model, 1e-4)
+
+
+def test_a_sweep_that_has_room_trains_rates_and_seeds_as_one_batch(tmp_path):
+    script = """
+import zoo.training.runners as runners
+from zoo.experiments import Sweep, run_sweep, sweeping, worker
+
+def run_here(groups, _devices, _workers, on_end):
+    for group in groups:
+        worker.fulfil_all(group)
+        for order in group:
+            on_end(order)
+
+start = runners.FirstOrder.__init__
+runners.FirstOrder.__init__ = lambda self, stages, *a: print(len(stages)) or start(self, stages, *a)
+sweeping.run_locally = run_here
+grid = Sweep("elman", "icl-regression", seeds=2, lr=[0.01, 0.03], steps=6, optimizer="adamw")
+run_sweep(grid, "sweep")
+"""
+    variables = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=variables)
+    assert printed.split() == [b"4"]
+    wanted = {"predictor": "model", "split": "eval", "metric": "loss"}.items()
+    rows = [row for row in zoo.results(tmp_path / "sweep") if wanted <= row.items()]
+    losses = {(row["lr"], row["seed"]): row["value"] for row in rows}
+    for lr, seed in ((0.01, 1), (0.03, 0)):
+        settings = {"lr": lr, "seed": seed, "steps": 6, "optimizer": "adamw"}
+        lone = zoo.train("elman", "icl-regression", out=tmp_path / str(lr), **settings)
+        assert losses[lr, seed] == pytest.approx(lone.seeds[0].eval["loss"], rel=1e-4)
 
 
 def test_recipes():

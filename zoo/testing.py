@@ -17,7 +17,8 @@ from zoo.registry import LAYERS, MODELS, TASKS, Entry, Factory
 from zoo.runs.checkpoint import Checkpoint
 from zoo.task import baselines, is_finite, reference, validate_example, with_rows
 from zoo.training.batches import draw, held_out
-from zoo.training.building import at_once, blame, run_once, shapes_of
+from zoo.training.building import at_once, blame, shapes_of
+from zoo.training.compiling import run_once
 from zoo.training.examples import count_fault, value_fault
 from zoo.training.lapack import unbatched_lapack
 from zoo.training.losses import position_metrics

@@ -22,6 +22,7 @@ from zoo.training.rates import is_auto
 from zoo.training.results import Result, Status
 from zoo.training.storage import Code, job_from_json, job_to_json, package_versions
 from zoo.training.vetting import check_decay, check_shapes, check_values
+from zoo.training.workers import compiling_ahead
 
 
 def train(
@@ -107,8 +108,9 @@ def train(
     devices = select_devices(device)
     free_compiled_code()
     search = {"search": {"centre": centre_of_search(job)}} if is_auto(lr) else {}
-    footprint = check_shapes(job, memory_limit(devices[0]))
-    check_values(job, devices[0])
+    footprint = check_shapes(job, memory_limit(devices[0]), device=devices[0])
+    with compiling_ahead(job, devices[0]):
+        check_values(job, devices[0])
     check_decay(job)
     weights = None if init_from is None else initial_weights(job, init_from)
     job = replace(job, initial=weights.record["source"]) if weights else job

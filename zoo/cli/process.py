@@ -1,6 +1,7 @@
 """What the command does to its own process: settings, warnings, errors and exit status."""
 
 import atexit
+import gc
 import io
 import os
 import signal
@@ -19,6 +20,8 @@ def configure_environment() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("JAX_CPU_ENABLE_ASYNC_DISPATCH", "0")
     cache.use_cache()
+    # Importing and tracing make millions of objects that live on, and few cycles.
+    gc.set_threshold(200_000)
 
 
 def run_guarded(command: Callable[[], Any]) -> None:

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
-import scipy.linalg
 from jaxtyping import Float, Int
 
 Inputs: TypeAlias = Float[np.ndarray, "batch time in"]
@@ -156,6 +155,8 @@ def merge_outputs(weights: GatedWeights, inputs: Inputs, tolerance: float) -> Ga
     A unit whose value is a combination of the others' goes. Then two units that feed the outputs
     in the same direction become one if their summed forms are a single product.
     """
+    import scipy.linalg  # Slow to import, and every model's module imports this one.
+
     states = weights.states(inputs)
     wanted = weights.outputs(inputs, states)
     gated = weights.gated(inputs, states).reshape(-1, len(weights.out_gate))

@@ -19,6 +19,7 @@ from jaxtyping import Array
 
 Arrays: TypeAlias = Sequence[Array]
 Arguments: TypeAlias = Sequence[Array | None]
+Tangents: TypeAlias = Sequence[Array | ad.Zero]
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ def _gradients(*arrays: Array, use: _Use) -> Arrays:
     return [gradient for gradient, given in zip(found, use.given, strict=True) if given]
 
 
-def _forward_jvp(arrays: Arrays, tangents: Arrays, *, use: _Use) -> tuple[Arrays, Sequence[Any]]:
+def _forward_jvp(arrays: Arrays, tangents: Tangents, *, use: _Use) -> tuple[Arrays, Tangents]:
     results, count = _forward.bind(*arrays, use=use), len(_shapes(use, *arrays)[0])
     saved, tangents = results[count:], [ad.instantiate_zeros(x) for x in tangents]
     # What is saved needs no tangent, since the derivatives of its readers do not read it.
@@ -130,16 +131,26 @@ def _forward_jvp(arrays: Arrays, tangents: Arrays, *, use: _Use) -> tuple[Arrays
     return results, [*_tangent.bind(*arrays, *saved, *tangents, use=use), *unmoved]
 
 
-def _plain_jvp(plain: Callable[..., Arrays], arrays: Arrays, tangents: Arrays, *, use: _Use) -> Any:
+def _plain_jvp(
+    plain: Callable[..., Arrays], arrays: Arrays, tangents: Tangents, *, use: _Use
+) -> Any:
     moves = tuple(ad.instantiate_zeros(x) for x in tangents)
     return jax.jvp(partial(plain, use=use), tuple(arrays), moves)
 
 
-def _transpose(cotangents: Arrays, *arrays: Any, use: _Use) -> Sequence[Array | None]:
+def _transpose(cotangents: Tangents, *arrays: Any, use: _Use) -> Sequence[Array | None]:
     known, tangents = arrays[: -use.count], arrays[-use.count :]
     gradients = _gradient.bind(*known, *map(ad.instantiate_zeros, cotangents), use=use)
     pairs = zip(gradients, tangents, strict=True)
     return [*[None] * len(known), *(g if ad.is_undefined_primal(x) else None for g, x in pairs)]
+
+
+def _linear_transpose(cotangents: Tangents, *arrays: Any, use: _Use) -> Sequence[Array | None]:
+    """A `custom_jvp` rule may apply an op to tangents. It is linear in those, so 0 will do."""
+    point = [jnp.zeros_like(x.aval) if ad.is_undefined_primal(x) else x for x in arrays]
+    count = len(_shapes(use, *point)[0])
+    saved = _forward.bind(*point, use=use)[count:]
+    return _transpose(cotangents[:count], *point, *saved, *arrays, use=use)[-use.count :]
 
 
 def _batch(primitive: Primitive, arrays: Arrays, axes: Sequence[Any], *, use: _Use) -> Any:
@@ -192,4 +203,5 @@ _gradient = _primitive("gradient", _gradients, lambda use, arrays: arrays[: use.
 ad.primitive_jvps[_forward] = _forward_jvp
 ad.primitive_jvps[_tangent] = partial(_plain_jvp, _plain_tangents)
 ad.primitive_jvps[_gradient] = partial(_plain_jvp, _plain_gradients)
+ad.primitive_transposes[_forward] = _linear_transpose
 ad.primitive_transposes[_tangent] = _transpose

@@ -9,7 +9,8 @@ from jaxtyping import Array, ArrayLike, Float, Inexact
 
 from zoo._typing import typed
 from zoo.errors import ShapeError
-from zoo.ops.method import ScanMethod, choose_method
+from zoo.ops.dispatch import run_op
+from zoo.ops.method import ScanMethod, choose_method, requested_method
 
 CHUNK = 256
 
@@ -65,12 +66,24 @@ def _run(a: Parts, u: Parts, h: Parts, method: ScanMethod) -> tuple[Parts, Parts
         raise ShapeError(
             f"argument 'decay' must have shape {h[0].shape} or {u[0].shape}, but has {a[0].shape}."
         )
-    method, constant = choose_method(method, len(u[0])), a[0].shape == h[0].shape
+    method, constant = requested_method(method), a[0].shape == h[0].shape
     if len(u[0]) == 1:
         h = _advance(a if constant else _take(a, 0), _take(u, 0), h)
         return h, _take(h, None)
-    states = _SCANS[method](a, u, h)
+    fixed, varying = (a, ()) if constant else ((), a)
+    inputs = (*_pair(varying), *_pair(u), *_pair(h))
+    states = tuple(run_op("linear_recurrence", _reference, _pair(fixed), inputs, method))
     return _weighted_sum(a, u, h) if constant else _take(states, -1), states
+
+
+def _pair(x: Parts) -> tuple[Array | None, ...]:
+    return (*x, None, None)[:2]
+
+
+def _reference(*pairs: Array | None, method: ScanMethod = "auto") -> Parts:
+    spans = (pairs[:4], pairs[4:6], pairs[6:])
+    a, u, h = (tuple(x for x in span if x is not None) for span in spans)
+    return _SCANS[choose_method(method, len(u[0]))](a, u, h)
 
 
 def _split(x: Array) -> Parts:

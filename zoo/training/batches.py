@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
 from zoo.task import Example, Split, Task, has_ids, sampler, sequence_length, with_rows
-from zoo.training.building import run_often
+from zoo.training.compiling import run_often
 
 # The position of a purpose is part of what a seed means: only ever append.
 Purpose = Literal["task", "model", "training", "validation", "evaluation", "analysis"]

@@ -13,6 +13,7 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from zoo.errors import Attributed, ZooError, summarise
+from zoo.training.compiling import run_once
 
 T = TypeVar("T")
 
@@ -35,18 +36,6 @@ def blame(who: str) -> Iterator[None]:
 
 
 _UNTRACEABLE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
-
-
-def run_once(function: Callable[..., T]) -> Callable[..., T]:
-    """`filter_jit` for work that takes longer to compile than to run."""
-    options: Any = {"compiler_options": {"xla_backend_optimization_level": 0}}
-    return eqx.filter_jit(function, **options)
-
-
-def run_often(function: Callable[..., T]) -> Callable[..., T]:
-    """`filter_jit` for work that runs some hundred times. Higher levels compile twice as long."""
-    options: Any = {"compiler_options": {"xla_backend_optimization_level": 1}}
-    return eqx.filter_jit(function, **options)
 
 
 def at_once(build: Callable[..., T], *arguments: Any) -> T:

@@ -11,7 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 from zoo.model import SequenceModel
 from zoo.task import Example, Objective, Split, Task, baselines, with_rows
 from zoo.training.batches import held_out
-from zoo.training.building import run_often
+from zoo.training.compiling import run_often
 from zoo.training.examples import BadExample, count_fault, value_fault
 from zoo.training.losses import (
     Sums,

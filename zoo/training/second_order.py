@@ -6,7 +6,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
@@ -66,6 +65,8 @@ def levenberg_marquardt_step(
     model: SequenceModel, task: Task, key: PRNGKeyArray, size: int, damping: float, penalty: float
 ) -> Outcome:
     """One damped Gauss-Newton step on `size` fresh sequences, kept only if it lowers their loss."""
+    import scipy.linalg  # Slow to import, and few recipes come here.
+
     batch = eqx.filter_jit(draw)(task, key, size)
     with jax.enable_x64(True):
         wide, batch = _cast((model, batch), np.float64)

@@ -1,13 +1,16 @@
 """SOAP (Vyas et al. 2024): Adam in the eigenbases of each weight matrix's gradient covariances."""
 
 import math
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PyTree
+
+Sides: TypeAlias = Callable[[Array], tuple[int, int]]
 
 MAX_SIDE = 512
 """A longer side of a matrix is left unrotated."""
@@ -53,13 +56,17 @@ def scale_by_soap(
     ) -> tuple[PyTree, Any]:
         grads = _gather(updates)
         state = {name: jax.vmap(accumulate)(state[name], grads[name]) for name in grads}
+
+        def refreshed(turn: Array, _bases: Any) -> Any:
+            # `turn` is 0. Unless the work depends on it, XLA hoists that into every step.
+            covariances = {name: m.covariances for name, m in state.items()}
+            stacks = _gather(covariances, _last_two)
+            bases = {name: _eigenbases(c + turn.astype(c.dtype)) for name, c in stacks.items()}
+            return _scatter(bases, covariances, _last_two)
+
         # A loop of one turn or none leaves the bases in place, where a `cond` would copy them.
-        bases = jax.lax.fori_loop(
-            0,
-            jnp.int32(count % refresh == 0),
-            lambda *_: jax.tree.map(_eigenbases, {n: m.covariances for n, m in state.items()}),
-            {name: m.bases for name, m in state.items()},
-        )
+        turns, bases = jnp.int32(count % refresh == 0), {name: m.bases for name, m in state.items()}
+        bases = jax.lax.fori_loop(0, turns, refreshed, bases)
         time = count.astype(jnp.float32) + 1
         correction = jnp.sqrt(1 - b2**time) / (1 - b1**time)
 
@@ -85,27 +92,31 @@ def _sides(x: Array) -> tuple[int, int]:
     return (1, 1) if columns in (1, x.size) or not x.size else (x.size // columns, columns)
 
 
-def _gather(tree: PyTree) -> dict[str, Float[Array, "stack rows columns"]]:
+def _last_two(x: Array) -> tuple[int, int]:
+    return x.shape[-2], x.shape[-1]
+
+
+def _gather(tree: PyTree, sides: Sides = _sides) -> dict[str, Float[Array, "stack rows columns"]]:
     """Matrices of one shape in one stack, so that there are few kernels to compile and launch."""
     stacks: dict[str, list[Array]] = {}
     for leaf in jax.tree.leaves(tree):
-        stacks.setdefault(_group(leaf), []).append(leaf.reshape(-1, *_sides(leaf)))
+        stacks.setdefault(_group(*sides(leaf)), []).append(leaf.reshape(-1, *sides(leaf)))
     return {name: jnp.concatenate(parts) for name, parts in stacks.items()}
 
 
-def _scatter(stacks: dict[str, Array], like: PyTree) -> PyTree:
+def _scatter(stacks: dict[str, Array], like: PyTree, sides: Sides = _sides) -> PyTree:
     used = dict.fromkeys(stacks, 0)
 
     def take(leaf: Array) -> Array:
-        start = used[name := _group(leaf)]
-        used[name] += leaf.size // math.prod(_sides(leaf))
+        start = used[name := _group(*sides(leaf))]
+        used[name] += leaf.size // math.prod(sides(leaf))
         return stacks[name][start : used[name]].reshape(leaf.shape)
 
     return jax.tree.map(take, like)
 
 
-def _group(x: Array) -> str:
-    return "{}x{}".format(*_sides(x))
+def _group(rows: int, columns: int) -> str:
+    return f"{rows}x{columns}"
 
 
 def _rotate(x: Array, left: Array | None, right: Array | None) -> Array:
@@ -114,13 +125,14 @@ def _rotate(x: Array, left: Array | None, right: Array | None) -> Array:
 
 
 def _eigenbases(covariances: Float[Array, "stack n n"]) -> Float[Array, "stack n n"]:
-    """One at a time on a CPU, where a batch can deadlock; see `zoo.training.lapack`."""
-    looped = partial(jax.lax.map, _eigenbasis)
-    return jax.lax.platform_dependent(covariances, cpu=looped, default=jax.vmap(_eigenbasis))
+    identity = jnp.eye(covariances.shape[1], dtype=covariances.dtype)[None]
+    traces = jnp.trace(covariances, axis1=1, axis2=2)[:, None, None]
+    scaled = covariances / (traces + 1e-30) + 1e-9 * identity
+    # One at a time on a CPU, where a batch can deadlock; see `zoo.training.lapack`.
+    looped = partial(jax.lax.map, _eigenvectors)
+    vectors = jax.lax.platform_dependent(scaled, cpu=looped, default=_eigenvectors)
+    return jnp.where(jnp.isfinite(vectors).all((1, 2), keepdims=True), vectors, identity)
 
 
-def _eigenbasis(covariance: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    scaled = covariance / (jnp.trace(covariance) + 1e-30)
-    identity = jnp.eye(len(scaled), dtype=scaled.dtype)
-    vectors = jnp.linalg.eigh(scaled + 1e-9 * identity, symmetrize_input=False)[1]
-    return jnp.where(jnp.isfinite(vectors).all(), vectors, identity)
+def _eigenvectors(matrices: Float[Array, "*stack n n"]) -> Float[Array, "*stack n n"]:
+    return jnp.linalg.eigh(matrices, symmetrize_input=False)[1]

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from zoo.model import SequenceModel, parameter_count, trainable
-from zoo.task import Example, Task, sampler, sequence_length
+from zoo.task import Example, Task, sampler, sequence_length, with_rows
 from zoo.training.batches import draw_compact
+from zoo.training.compiling import run_throughout
 from zoo.training.losses import batch_loss
 from zoo.training.optimizers import Optimizer
 from zoo.training.update import Schedule, apply_update
@@ -62,6 +63,23 @@ class Span(NamedTuple):
     stop: Int[ArrayLike, ""]
 
 
+def training_loss(
+    params: PyTree, fixed: PyTree, task: Task, batch: Example, key: PRNGKeyArray
+) -> Float[Array, ""]:
+    """The loss of the model made of these two parts. Checking and training share its one trace."""
+    arrays, rest = eqx.partition((fixed, task), eqx.is_array)
+    leaves, tree = jax.tree.flatten(rest)
+    return _loss(params, arrays, batch, key, tuple(leaves), tree)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _loss(
+    params: PyTree, arrays: PyTree, batch: Example, key: PRNGKeyArray, leaves: Any, tree: Any
+) -> Float[Array, ""]:
+    fixed, task = eqx.combine(arrays, tree.unflatten(leaves))
+    return batch_loss(eqx.combine(params, fixed), task, batch, key)
+
+
 def run_steps(
     state: TrainState,
     task: Task,
@@ -78,7 +96,8 @@ def run_steps(
     bounds, not a `cond` that skips some: on a GPU that copies the whole state at every step.
     """
     params, fixed = eqx.partition(state.model, trainable(state.model))
-    example = eqx.filter_eval_shape(sampler(task), key)
+    # Ids count as rows: a large vocabulary is slow to draw from, and spans cut blocks short.
+    example = eqx.filter_eval_shape(lambda key: with_rows(task, sampler(task)(key)), key)
     values = batch_size * sum(leaf.size for leaf in jax.tree.leaves(example))
     block = max(1, min(20, 2**18 // values))
 
@@ -86,9 +105,7 @@ def run_steps(
         params, moments, tally = carry
         # Past the indices that the step's examples take from its key.
         dropout_key = jax.random.fold_in(jax.random.fold_in(key, step), 2**31 - 1)
-        loss, grads = jax.value_and_grad(
-            lambda params: batch_loss(eqx.combine(params, fixed), task, batch, dropout_key)
-        )(params)
+        loss, grads = jax.value_and_grad(training_loss)(params, fixed, task, batch, dropout_key)
         count = step - span.origin
         params, moments = apply_update(optimizer, schedule, count, params, grads, moments)
         return params, moments, tally.add(loss, step, batch.weights.any())
@@ -110,11 +127,6 @@ def run_steps(
     return TrainState(eqx.combine(carry[0], fixed), *carry[1:])
 
 
-# LLVM's higher levels double the time to compile these small kernels and do not speed them up.
-_CPU_OPTIONS = {"xla_backend_optimization_level": 1, "xla_cpu_prefer_vector_width": 512}
-
-# On small arrays, calling XLA's YNNPACK kernels costs more than they save.
-_SMALL_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
 _SMALL_PARAMETERS, _SMALL_POSITIONS = 32_768, 1024
 
 
@@ -136,16 +148,4 @@ def compiled_steps(platform: str, many: bool, small: bool) -> Callable[..., Trai
 
     in_axes = (eqx.if_array(0), (0, None), 0, None, 0, None, None)
     function = eqx.filter_vmap(one, in_axes=in_axes) if many else run_steps
-    if platform != "cpu":
-        return eqx.filter_jit(function)
-    options: Any = {"compiler_options": _known(_CPU_OPTIONS | (_SMALL_OPTIONS if small else {}))}
-    return eqx.filter_jit(function, **options)
-
-
-def _known(options: dict[str, Any]) -> dict[str, Any]:
-    """These options, or none if this version of XLA has dropped one."""
-    try:
-        jax.jit(jnp.negative).lower(0.0).compile(options)
-    except jax.errors.JaxRuntimeError:
-        return {}
-    return options
+    return run_throughout(function, platform, small)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from zoo.model import recurrent_mask
@@ -64,7 +63,9 @@ def apply_update(
     decay = 0.0 if optimizer.coupled else schedule.weight_decay
     mask = recurrent_mask(params)
     grads = jax.tree.map(lambda g, w, marked: g if marked else g + pull * w, grads, params, mask)
-    scale = jnp.minimum(1, schedule.clip / (optax.tree.norm(grads) + 1e-30))
+    # One sum over all the arrays is one kernel to compile, and not three for each.
+    flat = jnp.concatenate([g.ravel() for g in jax.tree.leaves(grads)])
+    scale = jnp.minimum(1, schedule.clip / (jnp.linalg.norm(flat) + 1e-30))
     grads = jax.tree.map(lambda g: scale * g, grads)
     updates, state = optimizer.at(rate).update(grads, state, params, count=count)
 

@@ -17,16 +17,20 @@ from zoo.pattern import patterns
 from zoo.registry import OURS
 from zoo.task import Example, Task, baselines, is_finite, sampler, validate_example, with_rows
 from zoo.training.batches import draw_compact, fresh_batches, held_out, key_for
-from zoo.training.building import blame, run_once, size_in_bytes
+from zoo.training.building import blame, size_in_bytes
+from zoo.training.compiling import run_once
 from zoo.training.examples import count_fault, repeated_share, value_fault
 from zoo.training.job import Footprint, Job
 from zoo.training.losses import batch_loss, model_sums
+from zoo.training.steps import training_loss
 from zoo.training.update import Schedule, apply_update, init_optimizer
 
 _CHECKED_BATCHES, _SEARCHED_BATCHES = 5, 400
 
 
-def check_shapes(job: Job, memory: int, batch_size: int | None = None) -> Footprint:
+def check_shapes(
+    job: Job, memory: int, batch_size: int | None = None, device: Any = None
+) -> Footprint:
     """Trace a training step on shapes alone, and measure it."""
     model, task = job.outline()
     key = jax.eval_shape(lambda: jax.random.key(0))
@@ -34,7 +38,7 @@ def check_shapes(job: Job, memory: int, batch_size: int | None = None) -> Footpr
     # Weights, gradients, two moments, and SOAP's covariances and bases.
     needed = 8 * size_in_bytes(model) + size_in_bytes(task)
     _require_room(needed, memory)
-    with job.settings():
+    with job.settings(device):
         with blame(str(job.task)):
             example = eqx.filter_eval_shape(_try_examples, task, key)
             _require_room(needed + batch_size * size_in_bytes(example), memory)
@@ -97,7 +101,7 @@ def _check_batches(task: Task, batches: Iterable[Example]) -> list[Example]:
     for batch in islice(batches, _SEARCHED_BATCHES):
         if fault := value_fault(task, batch) or count_fault(task, batch):
             raise ZooError(fault)
-        seen, scored = [*seen, batch][:_CHECKED_BATCHES], scored or np.any(batch.weights)
+        seen, scored = [*seen, batch][:_CHECKED_BATCHES], scored or np.asarray(batch.weights).any()
         if scored and len(seen) == _CHECKED_BATCHES:
             break
     if not scored:
@@ -157,7 +161,8 @@ def _try_examples(task: Task, key: PRNGKeyArray) -> Example:
 def _try_gradient(model: SequenceModel, task: Task, key: PRNGKeyArray, batch_size: int) -> Any:
     """What the backward pass keeps."""
     batch = draw_compact(task, key, batch_size)
-    _, backward = eqx.filter_vjp(lambda model: batch_loss(model, task, batch, key), model)
+    params, fixed = eqx.partition(model, trainable(model))
+    _, backward = jax.vjp(lambda params: training_loss(params, fixed, task, batch, key), params)
     return jax.tree.leaves(backward), batch
 
 

@@ -3,8 +3,9 @@
 import math
 import queue
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -18,7 +19,7 @@ from zoo.errors import RunError, summarise
 from zoo.model import SequenceModel, on_device, parameter_count
 from zoo.task import Task
 from zoo.training.batches import draw_compact, held_out, key_for
-from zoo.training.building import run_once
+from zoo.training.compiling import run_once
 from zoo.training.devices import cores
 from zoo.training.examples import BadExample, count_fault, value_fault
 from zoo.training.job import Job
@@ -135,21 +136,35 @@ def _run_group(
     pending: Sequence[Pending], devices: Sequence[Any], tell: Callable[[Job, Event], None]
 ) -> None:
     jobs = [job for job, _, _ in pending]
-    first = jobs[0].optimizer(jobs[0].recipe.stages[0])
     with compiling:
         # One for each seed, whatever the rate, so that its arrays are held once.
         built = {seed: jobs[0].build_task(seed) for seed in {seed for _, seed, _ in pending}}
         tasks = [built[seed] for _, seed, _ in pending]
-        group = [
-            progress or Progress(seed, 0, fresh_state(job.build_model(seed, built[seed]), first))
-            for job, seed, progress in pending
-        ]
+        group = [progress or _start(job, seed, built[seed]) for job, seed, progress in pending]
     latest = group
     for latest in train_seeds(jobs, group, tasks, devices):
         for job, seed in zip(jobs, latest, strict=True):
             tell(job, seed)
     for job, seed, task in zip(jobs, latest, tasks, strict=True):
         tell(job, _conclude(job, seed, task, partial(tell, job)))
+
+
+@contextmanager
+def compiling_ahead(job: Job, device: Any) -> Iterator[None]:
+    """During the block, compile a seed's start on another core. Any fault shows again later."""
+    with ThreadPoolExecutor(1) as pool:
+
+        def start() -> None:
+            with job.settings(device):
+                _start(job, job.seeds[0], job.build_task(job.seeds[0]))
+
+        pool.submit(start)
+        yield
+
+
+def _start(job: Job, seed: int, task: Task) -> Progress:
+    optimizer = job.optimizer(job.recipe.stages[0])
+    return Progress(seed, 0, fresh_state(job.build_model(seed, task), optimizer))
 
 
 def _prepare_scoring(job: Job, seed: Progress, device: Any) -> None:

@@ -13,7 +13,6 @@
 namespace {
 #include "vector.h"
 // These stand on the above, and the LSTM on the product.
-#include "conv.h"
 #include "matrix.h"
 #include "product.h"
 #include "lstm.h"
@@ -25,14 +24,10 @@ const Kernel avx2_kernels[] = {
 #else
 const Kernel portable_kernels[] = {
 #endif
-    {"conv_forward", conv::forward},
-    {"conv_backward", conv::backward},
     {"lstm_forward", lstm::forward},
     {"lstm_backward", lstm::backward},
     {"matrix_forward", matrix::forward},
     {"matrix_backward", matrix::backward},
-    {"project_forward", product::forward},
-    {"project_backward", product::backward},
     {"selective_forward", selective::forward},
     {"selective_backward", selective::backward},
     {nullptr, nullptr},

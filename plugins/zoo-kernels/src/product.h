@@ -1,4 +1,4 @@
-// Matrix products of the sizes in a small model, and `x Wᵀ` with its gradients.
+// Matrix products of the sizes in a small model, for the LSTM.
 namespace product {
 
 // A block of 6 rows by 2 vectors, its inputs and one factor fill 16 registers.
@@ -128,20 +128,5 @@ struct Packed {
     }
   }
 };
-
-void forward(Call& call) {
-  const float *weight = call.input("oi"), *xs = call.input("bti");
-  float* ys = call.output("bto");
-  const Size rows = call.size('b') * call.size('t'), in = call.size('i'), out = call.size('o');
-  multiply(call, {Product{{xs, in, 1}, {weight, 1, in}, rows, in, out, ys}});
-}
-
-void backward(Call& call) {
-  const float *weight = call.input("oi"), *xs = call.input("bti"), *d_ys = call.input("bto");
-  float *d_weight = call.output("oi"), *d_xs = call.output("bti");
-  const Size rows = call.size('b') * call.size('t'), in = call.size('i'), out = call.size('o');
-  multiply(call, {Product{{d_ys, 1, out}, {xs, in, 1}, out, rows, in, d_weight},
-                  Product{{d_ys, out, 1}, {weight, in, 1}, rows, out, in, d_xs}});
-}
 
 }  // namespace product

@@ -70,30 +70,8 @@ def _lstm_backward(arguments: Arrays, saved: Arrays, cotangents: Arrays) -> Arra
     return call("lstm_backward", (*arguments, *saved, *cotangents), shapes)[:-1]
 
 
-def _conv_forward(arguments: Arrays) -> Results:
-    return call("conv_forward", arguments, [arguments[-1].shape]), ()
-
-
-def _conv_backward(arguments: Arrays, _saved: Arrays, cotangents: Arrays) -> Arrays:
-    kernel, _, window, xs = arguments
-    shapes = [(len(xs), *kernel.shape), (len(xs), xs.shape[2]), window.shape, xs.shape]
-    kernel, bias, *others = call("conv_backward", (*arguments, *cotangents), shapes)
-    return kernel.sum(0), bias.sum(0), *others
-
-
-def _project_forward(arguments: Arrays) -> Results:
-    weight, xs = arguments
-    return call("project_forward", arguments, [(*xs.shape[:2], len(weight))]), ()
-
-
-def _project_backward(arguments: Arrays, _saved: Arrays, cotangents: Arrays) -> Arrays:
-    return call("project_backward", (*arguments, *cotangents), _shapes(arguments))
-
-
 KERNELS = {
-    "causal_conv": Kernel(_conv_forward, _conv_backward),
     "lstm_scan": Kernel(_lstm_forward, _lstm_backward),
     "matrix_recurrence": Kernel(_matrix_forward, _matrix_backward),
-    "project": Kernel(_project_forward, _project_backward),
     "selective_scan": Kernel(_selective_forward, _selective_backward),
 }

@@ -1,0 +1,70 @@
+"""`python -m benchmarks.gpu_check`: tests and races on a GPU within 8 minutes, as a page."""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+TESTS = ("tests/test_ops.py", "tests/test_models.py")
+RACES = ("main", "scans", "step", "lstm", "mamba", "delta", "recall")
+TEST_SECONDS, ALL_SECONDS = 200, 465
+
+_PAGE = """# On a GPU
+
+`make gpu-check` writes this page. [Performance](performance.md) explains the races.
+
+Tests of the ops and models: {tests}
+
+{races}
+{remark}"""
+
+
+def _run(arguments: Sequence[str], seconds: float) -> tuple[int | None, list[str]]:
+    """Python's exit status, or `None` if the time ran out, and the lines that it printed."""
+    # Test workers, peers and whole commands share the card.
+    variables = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    command = [sys.executable, *arguments]
+    with subprocess.Popen(
+        command, env=variables, stdout=subprocess.PIPE, text=True, start_new_session=True
+    ) as process:
+        try:
+            printed = process.communicate(timeout=seconds)[0]
+            return process.returncode, printed.splitlines()
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            return None, process.communicate()[0].splitlines()
+        except KeyboardInterrupt:
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
+
+
+def _outcome(status: int | None) -> str:
+    return "did not end in the time allowed" if status is None else "failed"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu_check", description=__doc__)
+    parser.add_argument(
+        "--out", type=Path, help="another page than docs/gpu.md; any device will do"
+    )
+    out, deadline = parser.parse_args().out, time.monotonic() + ALL_SECONDS
+    if not out and _run(["-c", "import jax; print(jax.default_backend())"], 60)[1] != ["gpu"]:
+        sys.exit('JAX finds no GPU. On a machine with one: make gpu-check EXTRA="[cuda]"')
+    workers = ["--numprocesses", "auto", "--maxprocesses", "8"]
+    tested, lines = _run(["-m", "pytest", "--quiet", *workers, *TESTS], TEST_SECONDS)
+    print(*lines, sep="\n", flush=True)
+    tests = lines[-1].strip("= ") if tested == 0 else f"they {_outcome(tested)}"
+    raced, rows = _run(["-m", "benchmarks", *RACES], deadline - time.monotonic())
+    remark = "" if raced == 0 else f"\nThe races after these {_outcome(raced)}.\n"
+    page = _PAGE.format(tests=f"{tests}.", races="\n".join(rows), remark=remark)
+    (out or Path("docs/gpu.md")).write_text(page)
+    print(page)
+    sys.exit(0 if tested == raced == 0 else 1)
+
+
+if __name__ == "__main__":
+    main()
