@@ -86,7 +86,8 @@ def _transformers(layer: Any, xs: Array) -> Iterator[Contender]:
 
 def mamba() -> Iterator[Row]:
     def peers(layer: MambaLayer, xs: Array) -> Iterator[Contender]:
-        yield from _transformers(layer, xs)
+        if xs.shape == SHAPES[0]:  # At the other shape its backward pass outgrows 23 GB.
+            yield from _transformers(layer, xs)
         yield differentiated("associative scan", *jax_peers.associative_mamba(layer), xs)
 
     return _races("Mamba", lambda width: MambaLayer(width, key=KEY), peers)
