@@ -63,6 +63,7 @@ def x64():
 def own_registry(monkeypatch):
     """What a test registers is gone after it."""
     for registry in (
+        zoo.registry.ANALYSES,
         zoo.registry.OPTIMIZERS,
         zoo.registry.MODELS,
         zoo.registry.LAYERS,

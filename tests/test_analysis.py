@@ -14,6 +14,7 @@ from zoo.analysis.recovery import error_up_to_scale
 from zoo.models import GatedRNN, LinearAttention
 from zoo.models.reduction import merge_outputs
 
+OTHER_TASKS = {"algorithm", "attention", "automaton"}
 FORMS = ["plain", "symmetric", "low-rank", "side"]
 
 
@@ -57,7 +58,9 @@ def test_unit_counts():
     assert len(analysis.attention_to_rnn(regression, "low-rank").init_state()) == 12
 
 
-@pytest.mark.parametrize(("model", "layers"), [("lru-inout", 1), ("lru", 2), ("lstm", 1)])
+@pytest.mark.parametrize(
+    ("model", "layers"), [("lru-inout", 1), ("lru", 2), ("lstm", 1), ("mamba", 1)]
+)
 def test_small_weight_constructions_converge(x64, model, layers):
     rng = np.random.default_rng(0)
     layer, xs = attention(rng, 4, outputs=3, heads=2), rng.normal(size=(32, 4))
@@ -116,7 +119,8 @@ def test_a_disguised_construction_is_recovered(task, form, pruned):
     assert (found.hidden_units, found.memory_units, found.forget_units) == (14, 10, 4)
     assert max(found.score_kv, found.score_q) < 1e-10 and found.polynomial_distance < 1e-5
     assert max(found.recovered[k] for k in ("error", "value_error", "key_query_error")) < 1e-5
-    assert found.is_attention is True and found.verdict.startswith("Yes") and not found.skipped
+    assert found.is_attention is True and found.verdict.startswith("Yes")
+    assert found.skipped.keys() == OTHER_TASKS
 
 
 def test_side_gating_is_analysed_too(task):
@@ -235,7 +239,8 @@ def tiny_task():
 )
 def test_a_plugin_that_lacks_one_ability_gets_the_rest(tiny_task, finish, step, reason, lost):
     found = analysis.analyze(Ending(finish), tiny_task)
-    assert set(found.skipped) == {"pruning", "scores", "polynomial", "recovery", step}
+    unsuited = {"pruning", "scores", "polynomial", "recovery", *OTHER_TASKS}
+    assert set(found.skipped) - {"transitions"} == {*unsuited, step}
     assert reason in found.skipped[step] and found.is_attention is False
     keys = ("baseline_agreement", "gradient_flow", "long_output_error", "output_error", "probe_kv")
     assert [key for key in keys if getattr(found, key) is None] == [lost]
@@ -244,8 +249,8 @@ def test_a_plugin_that_lacks_one_ability_gets_the_rest(tiny_task, finish, step, 
 @pytest.mark.parametrize(
     ("place", "fault"),
     [
-        ("summary.minimise", np.linalg.LinAlgError),
-        ("summary.rnn_to_attention", zoo.ZooError),
+        ("gated.minimise", np.linalg.LinAlgError),
+        ("gated.rnn_to_attention", zoo.ZooError),
         ("probes.fit_probe", NotImplementedError),
         ("probes._over_batch", TypeError),
     ],

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import equinox as eqx
 import jax
 import numpy as np
 import pytest
@@ -11,10 +12,11 @@ from support import KEY
 import zoo
 from zoo.experiments import beside, reproduce, reproducing
 from zoo.experiments.catalogue import EXPERIMENTS
+from zoo.experiments.exhibits import figure_of
 from zoo.experiments.grid import expand
 from zoo.experiments.reproducing import experiment_sweeps
 from zoo.registry import TASKS
-from zoo.report.collect import _group
+from zoo.report.collect import _group, collect
 from zoo.report.reading import Found
 from zoo.runs.directory import RunDirectory
 from zoo.training import Recipe, Stage
@@ -53,7 +55,8 @@ def test_a_small_student_is_identified(tmp_path):
     # At d = 2 the construction has d(d + 1)/2 memory units and d forget units.
     assert [found[f"{kind}_units"] for kind in ("hidden", "memory", "forget")] == [5, 3, 2]
     assert found["is_attention"] is True and found["verdict"].startswith("Yes")
-    assert not found["skipped"] and found["pruned_hidden_units"] < 24
+    assert found["skipped"].keys() == {"algorithm", "attention", "automaton"}
+    assert found["pruned_hidden_units"] < 24
     # The first-order stages alone end above this.
     assert run.seeds[0].eval["loss"] < 1e-8
 
@@ -119,6 +122,20 @@ def test_the_figure_of_each_experiment_holds_data(name, shared_runs, monkeypatch
         for points in series:
             assert len(points) and np.isfinite(points).all()
             assert panel.get_yscale() != "log" or (points[:, 1] > 0).all()
+
+
+def test_a_long_stage_logs_its_live_units_and_the_figure_follows_them(tmp_path, monkeypatch):
+    monkeypatch.setattr("zoo.training.loop._COUNTED_STEPS", 3)
+
+    def half_dead(*sizes, key):
+        model = zoo.create_model("gated-rnn", *sizes, key=key, hidden_size=4)
+        return eqx.tree_at(lambda m: m.readout.weight, model, model.readout.weight.at[:, 2:].set(0))
+
+    settings = {"task_options": SMALL_TEACHER, "optimizer": "sgd", "lr": 1e-12, "steps": 3}
+    zoo.train(half_dead, "teacher-student", out=tmp_path / "run", **settings)
+    hidden, output = figure_of("pruning", EXPERIMENTS["pruning"], collect(tmp_path)).axes
+    assert hidden.lines[0].get_xydata().tolist() == [[1, 4], [2, 4], [3, 4]]
+    assert list(output.lines[0].get_ydata()) == [2, 2, 2]
 
 
 @pytest.mark.parametrize("name", [name for name, own in EXPERIMENTS.items() if own.published])

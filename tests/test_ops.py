@@ -233,6 +233,7 @@ def test_no_op_calls_lapack(method):
     calls = {
         "cell_scan": lambda x: ops.cell_scan(lambda _, x, h: h, x[None, :3], (x,), (x[0],)),
         "complex_recurrence": lambda x: ops.complex_recurrence((x, x), (x, x), (x[0], x[0])),
+        "each_head": lambda x: ops.each_head(*[x[:, None]] * 3, x[None, :3], beta=x[:, :1]),
         "linear_recurrence": lambda x: ops.linear_recurrence(x, x),
         "matrix_recurrence": lambda x: [
             ops.matrix_recurrence(x, x, x, x[:3], log_decay=decay, beta=x[:, 0])
@@ -241,7 +242,7 @@ def test_no_op_calls_lapack(method):
         "project": lambda x: ops.project(x, x),
         "selective_scan": lambda x: ops.selective_scan(x, x, x[:3], x, x, x[:3]),
     }
-    assert set(calls) == set(ops.__all__) - {"ScanMethod", "scan_method"}
+    assert set(calls) == set(ops.__all__) - {"ScanMethod", "scan_method", "Kernel", "kernels"}
     assert "lapack" in lowered(lambda x: jnp.linalg.inv(x[:3]))
     with ops.scan_method(method):
         assert [name for name, call in calls.items() if "lapack" in lowered(call)] == []

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from zoo.data_file import DataFile
     from zoo.errors import ZooError
     from zoo.model import SequenceModel, frozen_field, recurrent_field, scan_masked
+    from zoo.ranking.placing import rank
     from zoo.recipe import special_recipe
     from zoo.registry import (
         create_layer,
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
         list_layers,
         list_models,
         list_tasks,
+        register_analysis,
         register_layer,
         register_model,
         register_optimizer,
@@ -53,7 +55,9 @@ __all__ = [
     "load",
     "models",
     "ops",
+    "rank",
     "recurrent_field",
+    "register_analysis",
     "register_layer",
     "register_model",
     "register_optimizer",
@@ -75,9 +79,10 @@ _HOMES = {
     "data_file": "DataFile",
     "errors": "ZooError",
     "model": "SequenceModel frozen_field recurrent_field scan_masked",
+    "ranking.placing": "rank",
     "recipe": "special_recipe",
     "registry": "create_layer create_model create_task list_layers list_models list_tasks "
-    "register_layer register_model register_optimizer register_task",
+    "register_analysis register_layer register_model register_optimizer register_task",
     "report.rows": "results",
     "task": "CrossEntropy Example SquaredError Task",
 }

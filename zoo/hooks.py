@@ -94,6 +94,18 @@ class Selecting(abc.ABC):
         """The outputs of `scan(state, xs)` at these positions. The arguments come checked."""
 
 
+class Layered(abc.ABC):
+    """A model made of layers in a row, whose state is a tuple with an entry for each."""
+
+    @abc.abstractmethod
+    def layer_names(self) -> list[str]:
+        """What analysis calls each."""
+
+    @abc.abstractmethod
+    def layer_outputs(self, xs: Float[Array, "time in"]) -> list[Float[Array, "time _"]]:
+        """What each hands on, over a whole sequence of rows."""
+
+
 class Stochastic(abc.ABC):
     """A module that is random in training, as dropout is, and deterministic until it has a key."""
 

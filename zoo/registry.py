@@ -21,7 +21,7 @@ from zoo.provenance import code_of
 from zoo.task import Task
 
 Factory: TypeAlias = Callable[..., Any]
-Kind: TypeAlias = Literal["model", "layer", "task", "optimizer"]
+Kind: TypeAlias = Literal["model", "layer", "task", "optimizer", "analysis"]
 F = TypeVar("F", bound=Factory)
 
 OURS = "gated-rnn-zoo"
@@ -45,7 +45,7 @@ class Entry:
 
     def __post_init__(self) -> None:
         if (sizes := _SIZES.get(self.kind)) is None:
-            return  # An optimiser is not built from sizes and a key; the trainer knows its forms.
+            return  # Optimisers and analyses are not built from sizes and a key.
         try:
             signature(self.factory).bind_partial(*sizes, key=None)
         except (TypeError, ValueError) as error:
@@ -115,14 +115,15 @@ def canonical(name: str) -> str:
 class Registry:
     """The plugins of one kind."""
 
-    def __init__(self, kind: Kind) -> None:
+    def __init__(self, kind: Kind, plural: str | None = None) -> None:
         self.kind: Kind = kind
+        self.plural = plural or f"{kind}s"
         self._registered: dict[str, Entry] = {}
 
     @functools.cached_property
     def _installed(self) -> dict[str, list[metadata.EntryPoint]]:
         targets: dict[str, dict[str, metadata.EntryPoint]] = {}
-        for point in metadata.entry_points(group=f"zoo.{self.kind}s"):
+        for point in metadata.entry_points(group=f"zoo.{self.plural}"):
             targets.setdefault(canonical(point.name), {}).setdefault(point.value, point)
         return {name: list(points.values()) for name, points in targets.items()}
 
@@ -161,7 +162,7 @@ class Registry:
         if name not in self._installed:
             raise Attributed(
                 f"unknown {self.kind} '{source}'. {suggest(name, self.names())}\n"
-                f"See: zoo list {self.kind}s"
+                f"See: zoo list {self.plural}"
             )
         points = self._installed[name]
         packages = [point.dist.name if point.dist else point.value for point in points]
@@ -208,6 +209,7 @@ MODELS = Registry("model")
 LAYERS = Registry("layer")
 TASKS = Registry("task")
 OPTIMIZERS = Registry("optimizer")
+ANALYSES = Registry("analysis", "analyses")
 
 
 def find(source: str) -> Entry:
@@ -293,6 +295,11 @@ def register_task(name: str, factory: Any = None, *, replace: bool = False) -> A
 def register_optimizer(name: str, optimizer: Any = None, *, replace: bool = False) -> Any:
     """Name an optimiser for this process. Without `optimizer`, return a decorator."""
     return _register(OPTIMIZERS, name, optimizer, replace)
+
+
+def register_analysis(name: str, analysis: Any = None, *, replace: bool = False) -> Any:
+    """Name an analysis for this process. Without `analysis`, return a decorator."""
+    return _register(ANALYSES, name, analysis, replace)
 
 
 def _register(registry: Registry, name: Any, factory: Any, replace: bool) -> Any:

@@ -153,6 +153,18 @@ class Task(eqx.Module):
         """The finite machine that gives the answers from the token ids, if there is one."""
         return None
 
+    def offers(self, inputs: Float[Array, "time in"]) -> Int[Array, " time"] | None:
+        """In a task of recall, the answer that each position offers, or -1 where it offers none."""
+        return None
+
+    def demonstration(self, inputs: Float[Array, "time in"]) -> tuple[Array, Array, Array] | None:
+        """In a task of regression, the `xs` and `ys` shown and the query at the last position.
+
+        They have shapes `(pairs, size)`, `(pairs, out_size)` and `(size,)`, and are slices of the
+        inputs, so that the same function also picks out their gradients.
+        """
+        return None
+
     def training_defaults(self) -> Mapping[str, Mapping[str, Any]]:
         """For the recipes `general` and `paper`, the fields of `Stage` that this task changes.
 

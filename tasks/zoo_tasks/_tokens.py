@@ -26,6 +26,10 @@ class TokenTask(zoo.Task):
     def sample(self, key: PRNGKeyArray) -> zoo.Example:
         return with_rows(self, self.sample_ids(key))
 
+    def offers(self, inputs: Float[Array, "time vocab"]) -> Int[Array, " time"]:
+        tokens = inputs.argmax(1)
+        return jnp.where((tokens >= self.answers.start) & (tokens < self.answers.stop), tokens, -1)
+
     def training_defaults(self) -> dict[str, dict[str, float]]:
         return {"general": {"steps": 3000, "batch_size": 32, "lr": 1.5e-3}}
 

@@ -4,7 +4,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 import zoo
 from zoo.errors import require_positive
@@ -40,6 +40,9 @@ class AssociativeRecall(zoo.Task):
         shown = jax.nn.one_hot(values, pairs).at[-1].set(0)
         inputs = jnp.concatenate([jax.nn.one_hot(keys, pairs), shown], axis=1)
         return zoo.Example(inputs, values, weights=jnp.zeros(pairs + 1).at[-1].set(1))
+
+    def offers(self, inputs: Float[Array, "time in"]) -> Int[Array, " time"]:
+        return inputs[:, self.out_size :].argmax(1).at[-1].set(-1)
 
     def training_defaults(self) -> dict[str, dict[str, float]]:
         return {"general": {"steps": 2000}}

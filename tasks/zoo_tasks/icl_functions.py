@@ -107,6 +107,9 @@ class InContextFunctions(zoo.Task):
         noise = self.noise if self.function == "noisy" else 0.0
         return xs @ weight + noise * jax.random.normal(second, (self.points,))
 
+    def demonstration(self, inputs: Float[Array, "time size"]) -> tuple[Array, Array, Array]:
+        return inputs[:-1:2], inputs[1::2, :1], inputs[-1]
+
     def training_defaults(self) -> dict[str, dict[str, float]]:
         return {"general": {"batch_size": 32}}
 

@@ -94,8 +94,11 @@ class InContextRegression(zoo.Task):
         read_x, read_y = np.split(np.eye(self.in_size), [self.x_size])
         return LinearAttention.from_weights(self.learning_rate * read_y, read_x, read_x)
 
+    def demonstration(self, inputs: Float[Array, "time in"]) -> tuple[Array, Array, Array]:
+        return inputs[:-1, : self.x_size], inputs[:-1, self.x_size :], inputs[-1, : self.x_size]
+
     def _descend(self, steps: int, inputs: Float[Array, "time in"]) -> Float[Array, "time out"]:
-        xs, ys = jnp.split(inputs[:-1], [self.x_size], axis=1)
+        xs, ys, _ = self.demonstration(inputs)
         weight = jax.lax.fori_loop(
             0,
             steps,
@@ -105,7 +108,7 @@ class InContextRegression(zoo.Task):
         return self._answer(inputs, weight)
 
     def _least_squares(self, inputs: Float[Array, "time in"]) -> Float[Array, "time out"]:
-        xs, ys = jnp.split(inputs[:-1], [self.x_size], axis=1)
+        xs, ys, _ = self.demonstration(inputs)
         return self._answer(inputs, least_squares(xs, ys))
 
     def _answer(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from zoo._typing import typed
 from zoo.analysis.applicability import NotApplicable, require_forward_mode, require_reverse_mode
+from zoo.analysis.state_parts import flatten
 from zoo.analysis.weights import attention_weights
 from zoo.model import SequenceModel, State
 from zoo.models import LinearAttention
@@ -21,16 +23,19 @@ MAX_PROBED_UNITS = 2048
 
 
 @eqx.filter_jit
-def _states(model: SequenceModel, xs: Float[Array, "time in"]) -> Float[Array, "time state"]:
-    def advance(state: State, x: Array) -> tuple[State, Array]:
+def states_along(
+    model: SequenceModel, xs: Float[Array, "time in"], read: Callable[[Array], Any] = jnp.asarray
+) -> Any:
+    """What `read` takes from the flat state, after each input."""
+
+    def advance(state: State, x: Array) -> tuple[State, Any]:
         state, _ = model.step(state, x)
-        leaves = [leaf.ravel() for leaf in jax.tree.leaves(state) if eqx.is_inexact_array(leaf)]
-        parts = [(x.real, x.imag) if jnp.iscomplexobj(x) else (x,) for x in leaves]
-        return state, jnp.concatenate([x[:0], *(part for pair in parts for part in pair)])
+        return state, read(flatten(state))
 
     # One step settles the state's dtypes, which the loop must then keep.
     state, first = advance(model.init_state(), xs[0])
-    return jnp.concatenate([first[None], jax.lax.scan(advance, state, xs[1:])[1]])
+    rest = jax.lax.scan(advance, state, xs[1:])[1]
+    return jax.tree.map(lambda x, more: jnp.concatenate([x[None], more]), first, rest)
 
 
 @typed
@@ -38,7 +43,7 @@ def hidden_states(
     model: SequenceModel, xs: Float[ArrayLike, "time in"]
 ) -> Float[Array, "time state"]:
     """The state after each input, with its floating-point arrays flattened into one row."""
-    return _states(model, jnp.asarray(xs))
+    return states_along(model, jnp.asarray(xs))
 
 
 @dataclass(frozen=True)
@@ -82,12 +87,12 @@ def linear_probes(
 ) -> dict[str, Probe]:
     """How well the model's whole state predicts the layer's key-values (`kv`) and query (`q`)."""
     xs = jnp.asarray(inputs)
-    units = eqx.filter_eval_shape(_states, model, xs[0]).shape[1]
+    units = eqx.filter_eval_shape(states_along, model, xs[0]).shape[1]
     if units > (limit := min(MAX_PROBED_UNITS, len(xs) * xs.shape[1] // 4)):
         raise NotApplicable(
             f"a state of {units} values is past the {limit} that this data can probe."
         )
-    states = np.asarray(jax.vmap(lambda xs: _states(model, xs))(xs), np.float64)
+    states = np.asarray(jax.vmap(lambda xs: states_along(model, xs))(xs), np.float64)
     if not np.isfinite(states).all():
         raise NotApplicable("the model's state is not finite.")
     targets = attention_targets(attention, np.asarray(xs, np.float64))

@@ -22,12 +22,14 @@ Layer = Annotated[str | None, Option(help="A layer, or several joined by +, inst
 
 
 def list_names(
-    kind: Annotated[str | None, Argument(metavar="[models|layers|tasks|optimizers]")] = None,
+    kind: Annotated[
+        str | None, Argument(metavar="[models|layers|tasks|optimizers|analyses]")
+    ] = None,
     as_json: flags.Json = False,
 ) -> None:
-    """List the models, layers, tasks and optimisers, plugins included."""
+    """List the models, layers, tasks, optimisers and analyses, plugins included."""
     from zoo.options import summary
-    from zoo.registry import LAYERS, MODELS, OPTIMIZERS, TASKS, Registry
+    from zoo.registry import ANALYSES, LAYERS, MODELS, OPTIMIZERS, TASKS, Registry
 
     def row(registry: Registry, name: str) -> dict[str, Any]:
         try:
@@ -37,7 +39,7 @@ def list_names(
         first = " ".join(summary(entry.factory).split("\n\n")[0].split())
         return {"name": name, "package": entry.package, "summary": first, "error": None}
 
-    registries = {"models": MODELS, "layers": LAYERS, "tasks": TASKS, "optimizers": OPTIMIZERS}
+    registries = {each.plural: each for each in (MODELS, LAYERS, TASKS, OPTIMIZERS, ANALYSES)}
     if kind is not None:
         require_choice("kind", kind := kind.lower(), registries)
         registries = {kind: registries[kind]}

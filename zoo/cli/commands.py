@@ -2,7 +2,7 @@
 
 import typer
 
-from zoo.cli import catalogue, experiments, runs
+from zoo.cli import catalogue, experiments, ranking, runs
 
 app = typer.Typer(
     help="Train any sequence model on any synthetic task, and find out what it learned.",
@@ -12,6 +12,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+app.command()(ranking.rank)
 app.command()(runs.train)
 app.command()(runs.resume)
 app.command("eval")(runs.evaluate)

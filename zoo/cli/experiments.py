@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 import zoo
-from zoo import interrupts
 from zoo.cli import flags
 from zoo.cli.display import note, print_json, print_table
-from zoo.errors import require_choice
+from zoo.cli.execution import Cluster, Gpus, Memory, Minutes, Partition, Sbatch, Workers, execution
 from zoo.values import split_values
 
 if TYPE_CHECKING:
@@ -23,16 +22,6 @@ Values = Annotated[str | None, Option(metavar="A,B,...", help="Values to sweep."
 Names = Annotated[list[str] | None, Option(metavar="A,B,...", help="May be repeated.")]
 Out = Annotated[Path | None, Option(help="The sweep's folder [default: under runs/].")]
 DryRun = Annotated[bool, Option("--dry-run", help="Check and list the runs; write nothing.")]
-Workers = Annotated[int | None, Option(help="Processes at once [default: one per core or GPU].")]
-Cluster = Annotated[str, Option(metavar="local|slurm", help="Where the runs go.")]
-Partition = Annotated[str | None, Option(help="The Slurm partition.")]
-Gpus = Annotated[int, Option(help="GPUs per Slurm job.")]
-Minutes = Annotated[int, Option("--time-limit", help="Minutes until a Slurm job is requeued.")]
-Memory = Annotated[int | None, Option("--memory", help="Gigabytes per Slurm job.")]
-Sbatch = Annotated[
-    list[str] | None,
-    Option(metavar="KEY[=VALUE]", help="Any other option of sbatch, such as account=mine."),
-]
 
 
 def sweep(
@@ -90,11 +79,9 @@ def sweep(
         changes[key] = {**getattr(grid, key), **typed}
     changes["eval_options"] = {**grid.eval_options, **flags.parse_pairs("-e", eval_options)}
     folder = out or Path("runs", file.stem if file else "sweep")
-    execution = _execution(
-        dry_run, device, workers, cluster, sbatch, partition, gpus, minutes, memory
-    )
+    where = _announced(dry_run, device, workers, cluster, sbatch, partition, gpus, minutes, memory)
     with redirect_stdout(sys.stderr):
-        runs = zoo.experiments.run_sweep(replace(grid, **changes), folder, **execution)
+        runs = zoo.experiments.run_sweep(replace(grid, **changes), folder, **where)
         from zoo.report.writing import write_report
 
         written = None if dry_run else write_report(folder)
@@ -147,41 +134,18 @@ def reproduce(
             return print_json({"experiments": rows})
         return print_table(["name", "minutes on 2 cores", ""], (row.values() for row in rows))
     models = split_values(",".join(model)) if model else []
-    execution = _execution(
-        dry_run, device, workers, cluster, sbatch, partition, gpus, minutes, memory
-    )
+    where = _announced(dry_run, device, workers, cluster, sbatch, partition, gpus, minutes, memory)
     with redirect_stdout(sys.stderr):
         runs, written = zoo.experiments.reproduce(
-            name, recipe=recipe, models=models, steps=steps, seeds=seeds, out=out, **execution
+            name, recipe=recipe, models=models, steps=steps, seeds=seeds, out=out, **where
         )
     _conclude(runs, written, as_json)
 
 
-def _execution(
-    dry_run: bool,
-    device: str,
-    workers: int | None,
-    cluster: str,
-    sbatch: list[str] | None,
-    *wishes: Any,
-) -> dict[str, Any]:
-    require_choice("cluster", cluster := cluster.lower(), ("local", "slurm"))
-    pairs = (option.lstrip("-").partition("=") for option in sbatch or ())
-    slurm = zoo.experiments.Slurm(
-        *wishes, sbatch={k: v if equals else True for k, equals, v in pairs}
-    )
-    if cluster == "local" and slurm != zoo.experiments.Slurm():
-        raise zoo.ZooError(
-            "--partition, --gpus, --time-limit, --memory and --sbatch need --cluster slurm."
-        )
-
-    def progress(run: "SweptRun", ended: int, total: int) -> None:
-        note(f"[{ended}/{total}] {run.status}: {run.run_dir.name} {run.error or ''}".rstrip())
-
-    interrupts.advise("Run the same command again to continue.")
+def _announced(dry_run: bool, *where: Any) -> dict[str, Any]:
+    keywords = execution(*where) | {"dry_run": dry_run}
     note("Checking the grid." if dry_run else "Checking the grid, then training what is left.")
-    where = {"device": device, "workers": workers, "cluster": slurm if cluster == "slurm" else None}
-    return where | {"dry_run": dry_run, "progress": progress}
+    return keywords
 
 
 def _conclude(runs: list["SweptRun"], written: "Report | None", as_json: bool) -> None:

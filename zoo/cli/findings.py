@@ -17,18 +17,24 @@ def print_analysis(document: dict[str, Any]) -> None:
         )
     columns = [dict(_evidence(seed)) for seed in seeds]
     labels = dict.fromkeys(label for column in columns for label in column)
-    print()
-    print_table(
-        ["", *(f"seed {seed['seed']}" for seed in seeds)],
-        ([label, *(column.get(label, "") for column in columns)] for label in labels),
-    )
+    if labels:
+        print()
+        print_table(
+            ["", *(f"seed {seed['seed']}" for seed in seeds)],
+            ([label, *(column.get(label, "") for column in columns)] for label in labels),
+        )
     _print_terms([seed for seed in seeds if seed["leading_terms"]])
     reasons: dict[str, dict[str, None]] = {}
     for seed in seeds:
         for name, reason in seed["skipped"].items():
             reasons.setdefault(reason, {})[name] = None
+    print()
     for reason, names in reasons.items():
-        print(f"\nDoes not apply ({', '.join(names)}): {reason}")
+        print(f"Does not apply ({', '.join(names)}): {reason}")
+    for seed in seeds:
+        for name, words in seed["words"].items():
+            if words not in seed["verdict"]:
+                print(f"\nSeed {seed['seed']}, {name}. {words}")
     print(f"\nFigures and analysis.json: {document['analysis_dir']}\n")
     for seed in seeds:
         print(f"Seed {seed['seed']}. {seed['verdict']}")
@@ -63,6 +69,10 @@ def _evidence(seed: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield from ((label, f"{x:.2g}") for label, x in numbers.items() if x is not None)
     if seed["spectral_radius"] is not None:
         yield "spectral radius", f"{seed['spectral_radius']:.6g}"
+    for name, fit in (seed["algorithm"] or {"r2": {}})["r2"].items():
+        yield f"R² of the rule {name}", f"{fit:.3f}"
+    for name, score in (seed["kept"] or {"scores": {}})["scores"].items():
+        yield f"probe from {name}", f"{score:.2f}"
     for name, found in (seed["baseline_agreement"] or {}).items():
         if (cosine := found["sensitivity_cosine"]) is not None:
             text = f"{found['prediction_error']:.2g}, {cosine:.3f}"

@@ -141,11 +141,15 @@ def analyze(
     layer: flags.LayerCode = None,
     task: flags.TaskCode = None,
     out: Annotated[Path | None, Option(help="Where figures go [default: RUN/analysis].")] = None,
+    only: Annotated[
+        str | None, Option(metavar="A,B,...", help="Only these; see `zoo list analyses`.")
+    ] = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Reverse-engineer a trained model: is it attention, and which layer?"""
+    """Read the algorithm out of a trained model."""
     with working("analysing"):
-        document = zoo.analyze(run, model=model, layer=layer, task=task, out=out)
+        names = only.split(",") if only else None
+        document = zoo.analyze(run, model=model, layer=layer, task=task, out=out, only=names)
     if as_json:
         print_json(document)
     else:

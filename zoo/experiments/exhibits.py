@@ -1,7 +1,9 @@
 """The figure and table that each kind of experiment ends in."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -19,9 +21,12 @@ from zoo.report.comparisons import (
     setting,
     side_by_side,
 )
+from zoo.report.curves import label_steps, series
 from zoo.report.groups import Group
 from zoo.report.tables import Table, leaderboard
+from zoo.runs.directory import RunDirectory
 from zoo.runs.forms import is_number
+from zoo.style import COLOURS, GREY, literal, new_figure
 
 Reader = Callable[[dict[str, Any]], Any]
 """Reads one number from a seed's analysis, or `None` where that part did not apply."""
@@ -44,6 +49,7 @@ _COLUMNS = {
     "terms": "pruned_hidden_units leading_terms rest_norm",
     "probes": "pruned_hidden_units pruned_memory_units score_kv probe_kv",
 }
+_COLUMNS["pruning"] = _COLUMNS["units"]
 _DOTS: dict[str, tuple[str, dict[str, Reader]]] = {
     "units": (
         "units, each seed",
@@ -79,6 +85,8 @@ def figure_of(name: str, experiment: Experiment, groups: Sequence[Group]) -> Fig
 def _figure(experiment: Experiment, groups: Sequence[Group]) -> Figure | None:
     if experiment.figure == "weights":
         return _weights(groups)
+    if experiment.figure == "pruning":
+        return _live_units(groups) or _figure(replace(experiment, figure="units"), groups)
     if experiment.figure in _DOTS:
         label, readers = _DOTS[experiment.figure]
         return side_by_side(groups, {k: _measure(read) for k, read in readers.items()}, label)
@@ -131,6 +139,27 @@ def _measure(read: Reader) -> Measure:
         return [value for value in found if is_number(value)]
 
     return values
+
+
+def _live_units(groups: Sequence[Group]) -> Figure | None:
+    """Units against step, beside the counts that the paper ends with. A short run logs none."""
+    figure, panels = new_figure("Units that pruning would leave", 1, 2, (5, 3.6))
+    for panel, (kind, published) in zip(panels, {"hidden": 14, "output": 13}.items(), strict=True):
+        for group, colour in zip(groups, cycle(COLOURS)):
+            for index, trial in enumerate(group.done):
+                rows = RunDirectory(trial.run_dir).read_metrics()
+                counts = series([r for r in rows if r["seed"] == trial.seed], f"live_{kind}_units")
+                if not counts:
+                    return None
+                label = None if index else literal(group.label())
+                panel.plot(list(counts), list(counts.values()), ".-", color=colour, label=label)
+        panel.axhline(published, color=GREY, linestyle=":", label="the paper, at the end")
+        panel.set(ylabel=f"{kind} units", ylim=(0, None))
+        label_steps(panel)
+    figure.legend(
+        *panels[0].get_legend_handles_labels(), frameon=False, ncols=3, loc="outside lower center"
+    )
+    return figure
 
 
 def _weights(groups: Sequence[Group]) -> Figure | None:

@@ -13,8 +13,8 @@ class Experiment:
         minutes: Its cost on 2 CPU cores, roughly.
         sweeps: The arguments of each `Sweep`, at a budget for a laptop.
         x: What the figure plots loss against: a setting, `parameters` or `model`.
-        figure: `loss`, `excess` (loss minus `gd`), `units`, `terms`, `probes`, `weights`,
-            `leaderboard`, `scaled` (accuracy), `positions` or `capacity`.
+        figure: `loss`, `excess` (loss minus `gd`), `units`, `pruning`, `terms`, `probes`,
+            `weights`, `leaderboard`, `scaled` (accuracy), `positions` or `capacity`.
         needed: A width to mark on the figure.
         paper: What `--recipe paper` changes besides the recipe, its steps and its batch size.
         published: Another paper's results, each with the settings of ours that it stands beside.

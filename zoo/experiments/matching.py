@@ -1,14 +1,17 @@
 """Choosing a model's width for a parameter count."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from zoo.errors import ZooError
-from zoo.model import parameter_count
+from zoo.model import SequenceModel, parameter_count
 from zoo.training.job import Job
 
 
-def matching_width(job: Job, target: int) -> int:
+def matching_width(
+    job: Job, target: int, count: Callable[[SequenceModel], int] = parameter_count
+) -> int:
     """The `hidden_size` whose parameter count is nearest to the target."""
     if "hidden_size" not in job.model_options:
         raise ZooError(f"{job.model} has no option hidden_size, so its size cannot be matched.")
@@ -20,9 +23,7 @@ def matching_width(job: Job, target: int) -> int:
             options = job.model_options | {"hidden_size": tried}
             try:
                 if tried not in counts:
-                    counts[tried] = parameter_count(
-                        replace(job, model_options=options).outline()[0]
-                    )
+                    counts[tried] = count(replace(job, model_options=options).outline()[0])
                 return tried
             except ZooError:
                 if tried == width + 32:

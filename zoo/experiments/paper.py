@@ -43,7 +43,7 @@ PAPER = {
         "Under the whole protocol, 86 of 100 hidden and 87 of 100 output units prune away.",
         90,
         (_IDENTIFY | {"recipe": "paper", "seeds": 1, "optimizer": ["adamw", "adam"]},),
-        figure="units",
+        figure="pruning",
         paper={},
     ),
     "figure2": Experiment(

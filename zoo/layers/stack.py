@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from zoo.errors import ZooError, require_positive
-from zoo.hooks import Foldable, Gathering, Selecting
+from zoo.hooks import Foldable, Gathering, Layered, Selecting
 from zoo.layers.backbone import Backbone, preset, with_help
 from zoo.layers.dropout import Dropout
 from zoo.layers.embedding import Inputs, TiedEmbedding, embed
@@ -89,7 +89,7 @@ class Block(SequenceModel):
         return state, xs + ys if self.skip else ys
 
 
-class Stack(SequenceModel, Gathering, Selecting):
+class Stack(SequenceModel, Gathering, Layered, Selecting):
     """A linear embedding, layers of one width, and a linear readout.
 
     `make_layer(key)` returns a sequence model from `hidden_size` features to as many. Given a
@@ -186,6 +186,16 @@ class Stack(SequenceModel, Gathering, Selecting):
             hs = self._through(others, state[:-1], xs)[1]
             return self._read_out(last.scan(state[-1], hs[positions])[1])
         return self._read_out(self._through(self.blocks, state, xs)[1][positions])
+
+    def layer_names(self) -> list[str]:
+        mixes = [type(block.layer.recurrence) is not FeedForward for block in self.blocks]
+        return [f"{'layer' if x else 'MLP'} {sum(mixes[: i + 1])}" for i, x in enumerate(mixes)]
+
+    def layer_outputs(self, xs: Float[Array, "time in"]) -> list[Float[Array, "time _"]]:
+        outputs = [embed(self.embedding, xs)]
+        for block in self.blocks:
+            outputs.append(block(outputs[-1]))
+        return outputs[1:]
 
     def _through(
         self, blocks: Sequence[Block], state: tuple[State, ...], xs: Inputs

@@ -15,9 +15,9 @@ from zoo.report.groups import bucket, spell
 from zoo.report.labels import brief, model_name
 from zoo.report.marks import Line, draw_baselines, draw_scores, mean_baselines, training_marks
 from zoo.report.sheet import Sheet
-from zoo.report.style import COLOURS, DASHES, GREY, literal, save, styles
 from zoo.runs.directory import CURVE_FILE, RunDirectory
 from zoo.runs.forms import is_number
+from zoo.style import COLOURS, DASHES, GREY, literal, save, styles
 
 Rows = Sequence[Mapping[str, Any]]
 

@@ -1,34 +1,17 @@
-"""Figures of one analysis."""
+"""Figures of a gated RNN's weights, and of linear probes."""
 
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from zoo.analysis import Analysis
 from zoo.analysis.minimal import unit_kinds
 from zoo.analysis.probes import Probe
 from zoo.models.reduction import GatedWeights
-from zoo.report.style import new_figure
+from zoo.style import new_figure
 
 
-def analysis_figures(found: Analysis, title: str) -> dict[str, Figure]:
-    """Each figure that the analysis has data for, by file name."""
-    exhibits, figures = found.exhibits, {}
-    if exhibits.original and exhibits.pruned and exhibits.minimal:
-        figures["weights"] = weights_figure(exhibits.pruned, f"Pruned and sorted: {title}")
-        figures["minimal"] = weights_figure(exhibits.minimal, f"Minimal network: {title}")
-        figures["decays"] = _decays(exhibits.original, exhibits.pruned, title)
-    if exhibits.fits:
-        figures["probes"] = _probes(exhibits.fits, title)
-    if exhibits.states is not None:
-        figures["states"] = _states(exhibits.states, title)
-    if found.gradient_flow:
-        figures["gradient-flow"] = _gradient_flow(found.gradient_flow, title)
-    return figures
-
-
-def weights_figure(weights: GatedWeights, title: str) -> Figure:
+def matrices(weights: GatedWeights, title: str) -> Figure:
     """The five matrices of a sorted network, with memory, other and forget blocks marked."""
     memory, forget = (int(kind.sum()) for kind in unit_kinds(weights))
     hidden = {"memory\nλ≈1": memory, "other": len(weights.nu) - memory - forget}
@@ -70,8 +53,8 @@ def _label_blocks(axis: Any, line: Any, blocks: dict[str, int]) -> None:
         line(end, color="black", linewidth=1)
 
 
-def _decays(original: GatedWeights, pruned: GatedWeights, title: str) -> Figure:
-    figure, (plain, near) = new_figure(f"λ as learned: {title}", 1, 2, size=(5, 3.6))
+def decays(original: GatedWeights, pruned: GatedWeights) -> Figure:
+    figure, (plain, near) = new_figure("λ as learned", 1, 2, size=(5, 3.6))
     order = np.argsort(original.nu)
     decay, kept = original.decay[order], np.isin(original.nu[order], pruned.nu)
     gap = np.maximum(np.minimum(decay, -np.expm1(-np.exp(original.nu[order].clip(max=20)))), 1e-16)
@@ -90,33 +73,12 @@ def _decays(original: GatedWeights, pruned: GatedWeights, title: str) -> Figure:
     return figure
 
 
-def _probes(fits: dict[str, Probe], title: str) -> Figure:
-    figure, axes = new_figure(
-        f"Linear probes on unseen sequences: {title}", 1, len(fits), (3.4, 3.7)
-    )
-    for panel, (name, fit) in zip(axes, fits.items(), strict=True):
+def fits(probes: dict[str, Probe]) -> Figure:
+    figure, axes = new_figure("Linear probes on unseen sequences", 1, len(probes), (3.6, 3.9))
+    for panel, (name, fit) in zip(axes, probes.items(), strict=True):
         shown = np.random.default_rng(0).integers(fit.wanted.size, size=1500)
         panel.axline((0, 0), slope=1, color="0.6", linewidth=1)
         panel.plot(fit.wanted.flat[shown], fit.predicted.flat[shown], ".", markersize=3, alpha=0.5)
         panel.set_title(f"{name}\n1 − R² = {fit.score:.2g}", fontsize=10)
         panel.set(xlabel="attention layer", ylabel="probe")
-    return figure
-
-
-def _states(states: np.ndarray, title: str) -> Figure:
-    figure, (panel,) = new_figure(f"The state over one sequence: {title}")
-    scaled = states / (abs(states).max(0) + 1e-30)
-    image = panel.imshow(scaled.T, cmap="RdBu_r", vmin=-1, vmax=1, aspect="auto")
-    figure.colorbar(image, label="value / its largest")
-    panel.set(xlabel="position", ylabel="state value")
-    panel.grid(False)
-    return figure
-
-
-def _gradient_flow(norms: list[float], title: str) -> Figure:
-    figure, (panel,) = new_figure(f"Gradient flow: {title}")
-    panel.plot(norms, "o-", markersize=3)
-    panel.set(xlabel="distance back from the last position", ylabel="‖∂ last output / ∂ input‖")
-    if max(norms) > 0:
-        panel.set_yscale("log")
     return figure

@@ -1,0 +1,59 @@
+"""The shipped results as the tables of docs/leaderboard.md."""
+
+from zoo.ranking import suite
+from zoo.ranking.references import Row, in_skill
+from zoo.ranking.scores import SkillResult
+from zoo.report.tables import Table
+
+START, END = "<!-- drawn from the data -->\n", "<!-- end -->\n"
+
+
+def redrawn(page: str, rows: list[Row]) -> str:
+    """The page, with today's tables between its two marks."""
+    before, rest = page.split(START)
+    tables = "\n".join(table.markdown() for table in (_scores(rows), _grades(rows)))
+    machines = "; ".join(sorted({row.made["on"] for row in rows}))
+    return f"{before}{START}\n{tables}\nMade on {machines}.\n\n{END}{rest.split(END)[1]}"
+
+
+def _ordered(rows: list[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: -sum(result.score for result in row.whole.values()))
+
+
+def _marks(result: SkillResult, grades: list[str]) -> str:
+    return "↑" * bool(set(grades) & set(result.improving)) + "!" * result.at_edge
+
+
+def _scores(rows: list[Row]) -> Table:
+    def cell(row: Row, skill: str) -> str:
+        result = row.whole[skill]
+        place, marks = result.rank(in_skill(rows, skill, False)), _marks(result, [*result.grades])
+        return "{:.2f}{} ({:.2f}–{:.2f}) #{}".format(result.score, marks, *result.spread, place)
+
+    skills = [skill.name for skill in suite.SKILLS]
+    lines = [
+        [
+            row.label,
+            *(cell(row, skill) for skill in skills),
+            *(f"{x:,}" for x in (row.size.width, row.size.parameters, row.size.state_size)),
+            f"{row.speed:g}",
+        ]
+        for row in _ordered(rows)
+    ]
+    columns = ["layer", *skills, "width", "parameters", "state", "speed"]
+    return Table("Each skill's score, its spread, and the place.", columns, lines)
+
+
+def _grades(rows: list[Row]) -> Table:
+    grades = [(skill.name, grade.label) for skill in suite.SKILLS for grade in skill.grades(False)]
+
+    def cell(result: SkillResult, grade: str) -> str:
+        scores = result.grades[grade]
+        solved = sum(score >= suite.SOLVED for score in scores)
+        return f"{sum(scores) / len(scores):.2f}{_marks(result, [grade])}" + f" ({solved})" * bool(
+            solved
+        )
+
+    lines = [[r.label, *(cell(r.whole[s], grade) for s, grade in grades)] for r in _ordered(rows)]
+    columns = ["layer", *(f"{skill}, {grade}" for skill, grade in grades)]
+    return Table("Each grade's mean, and how many seeds solve it.", columns, lines)

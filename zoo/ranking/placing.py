@@ -1,0 +1,85 @@
+"""`zoo.rank`: from a layer to its card."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from zoo.api import analyze
+from zoo.errors import ZooError
+from zoo.ranking import references
+from zoo.ranking.card import Card, Reading
+from zoo.ranking.entrant import Entrant
+from zoo.ranking.page import page
+from zoo.ranking.speed import relative_speed
+from zoo.ranking.training import Course, train_suite
+from zoo.runs.directory import slug
+from zoo.runs.files import to_json, write_atomically
+from zoo.training.devices import select_devices
+from zoo.values import MAX_INTEGER, convert
+
+_WORTH_READING = 0.5
+"""The score at the training setting from which a model has an algorithm to read."""
+
+
+def rank(
+    layer: Any,
+    *,
+    model_options: Mapping[str, Any] | None = None,
+    quick: bool = False,
+    seed: int = 0,
+    out: str | Path | None = None,
+    **execution: Any,
+) -> dict[str, Any]:
+    """Check a layer, train it on the suite, and place it among the reference layers.
+
+    Finished runs are kept, so a second call goes on where the first was stopped, and the whole
+    suite builds on a quick one.
+
+    Args:
+        layer: A name or path, several joined by `+`, a factory, or a list of those.
+        model_options: The layer's options, or the backbone's gates.
+        quick: One seed and the easy grades, compared with the same of the reference layers.
+        seed: The first seed. The reference layers' is 0.
+        out: The folder of the runs, `card.json` and `card.html`; `runs/rank-NAME` by default.
+        execution: `device`, `workers`, `cluster` and `progress`, as for `run_sweep`.
+
+    Returns:
+        What `card.json` holds.
+    """
+    if not 0 <= (seed := convert("seed", seed, int)) <= MAX_INTEGER // 2:
+        raise ZooError(f"seed must be between 0 and {MAX_INTEGER // 2}, got {seed}.")
+    device = select_devices("auto" if execution.get("cluster") else execution.get("device", "auto"))
+    entrant = Entrant.of(layer, model_options or {})
+    entrant.check()
+    folder = Path(out or Path("runs", f"rank-{slug(entrant.short_name)}")).expanduser()
+    (courses,) = train_suite(entrant, folder, [quick], seed, **execution)
+    card = Card(
+        entrant.name,
+        references.label(entrant.name, entrant.options),
+        quick,
+        entrant.size,
+        relative_speed(entrant, device[0]),
+        {course.skill.name: course.result() for course in courses},
+        references.shipped(),
+        {c.skill.name: curves for c in courses if (curves := _curves(c))},
+        {c.skill.name: reading for c in courses if (reading := _reading(c, entrant))},
+    )
+    document = card.to_json() | {"page": str(folder / "card.html")}
+    write_atomically(folder / "card.html", page(card))
+    write_atomically(folder / "card.json", to_json(document, indent=2) + "\n")
+    return document
+
+
+def _curves(course: Course) -> list[tuple[float, ...]]:
+    lesson = course.lessons[0]
+    return [trial.by_position for trial in course.at_best(lesson)] if lesson.scored_length else []
+
+
+def _reading(course: Course, entrant: Entrant) -> Reading | None:
+    best = max(course.at_best(course.lessons[0]), key=lambda t: (t.validation, t.trained))
+    if best.trained < _WORTH_READING:
+        return None
+    name, folder = course.skill.analysis, best.run_dir / "card"
+    (seed,) = analyze(best.run_dir, layer=entrant.layer, only=[name], out=folder)["seeds"]
+    words = seed["words"].get(name) or seed["skipped"][name].capitalize()
+    return Reading(words, [folder / file for file in seed["figures"]])

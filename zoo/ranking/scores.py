@@ -1,0 +1,70 @@
+"""A layer's results in one skill, their spread, and its place among others."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import mean, stdev
+
+from scipy.special import stdtrit
+
+from zoo.ranking.suite import RATES
+
+_LEAST_SPREAD, _ONE_SEED_SPREAD = 0.01, 0.05
+
+
+@dataclass(frozen=True)
+class SkillResult:
+    """What the shipped data holds of one layer in one skill. Lists have an entry for each seed.
+
+    Attributes:
+        lr: The best rate.
+        rates: The validation score at each rate that was tried, by the rate as text.
+        grades: The held-out scores of each grade.
+        trained: Those of the first lesson, at its training length.
+        improving: The grades in which some unsolved seed was still improving.
+        diverged: How many runs diverged at the best rate.
+    """
+
+    lr: float
+    rates: Mapping[str, float | None]
+    grades: Mapping[str, Sequence[float]]
+    trained: Sequence[float]
+    improving: Sequence[str]
+    diverged: int
+
+    @property
+    def seeds(self) -> list[float]:
+        """Each seed's mean over the grades."""
+        return [mean(scores) for scores in zip(*self.grades.values(), strict=True)]
+
+    @property
+    def score(self) -> float:
+        return mean(self.seeds)
+
+    @property
+    def spread(self) -> tuple[float, float]:
+        """Where the score of as many fresh seeds lands 19 times in 20, by Student's t."""
+        count, reach = len(self.seeds), _ONE_SEED_SPREAD
+        if count > 1:
+            reach = float(stdtrit(count - 1, 0.975)) * stdev(self.seeds) * math.sqrt(2 / count)
+        reach = max(reach, _LEAST_SPREAD)
+        return max(0.0, self.score - reach), min(1.0, self.score + reach)
+
+    @property
+    def always_diverged(self) -> bool:
+        return all(score is None for score in self.rates.values())
+
+    @property
+    def at_edge(self) -> bool:
+        return self.lr in (RATES[0], RATES[-1]) and not self.always_diverged
+
+    def is_behind(self, other: "SkillResult") -> bool:
+        """Two results whose spreads overlap tie."""
+        return self.spread[1] < other.spread[0]
+
+    def rank(self, others: Mapping[str, "SkillResult"]) -> int:
+        """One more than the number of others that are clearly ahead."""
+        return 1 + sum(map(self.is_behind, others.values()))
+
+    def ties(self, others: Mapping[str, "SkillResult"]) -> list[str]:
+        return [k for k, x in others.items() if not (self.is_behind(x) or x.is_behind(self))]

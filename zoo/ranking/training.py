@@ -1,0 +1,134 @@
+"""Training a layer on the suite in rounds of one sweep: rates, any further rates, then seeds."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import mean
+from typing import Any, NamedTuple
+
+from zoo.errors import RunError
+from zoo.experiments.grid import Sweep
+from zoo.experiments.sweeping import run_sweep
+from zoo.ranking import suite
+from zoo.ranking.entrant import Entrant
+from zoo.ranking.scores import SkillResult
+from zoo.ranking.suite import RATES, Lesson, Skill
+from zoo.ranking.trials import Trial
+
+_NOISE = 0.02
+"""Rates whose validation scores are this close count as equally good."""
+
+
+class Wanted(NamedTuple):
+    lesson: Lesson
+    lr: float
+    seed: int
+
+
+def best_rate(tried: Mapping[float, float | None]) -> float:
+    """Among equals the most usual, so that noise on a failed skill widens no search.
+
+    A rate at which every run diverged has no score. If all are such, the lowest is the best.
+    """
+    scores = {lr: score for lr, score in tried.items() if score is not None}
+    good = [lr for lr, score in scores.items() if score >= max(scores.values()) - _NOISE]
+    usual = len(RATES) // 2
+    return min(good, key=lambda lr: (abs(RATES.index(lr) - usual), -scores[lr]), default=min(tried))
+
+
+class Course:
+    """One skill's runs. What it wants next follows from the trials so far, and so it resumes."""
+
+    def __init__(
+        self, skill: Skill, quick: bool, first_seed: int, trials: Mapping[Wanted, Trial]
+    ) -> None:
+        self.skill, self.quick, self.trials = skill, quick, trials
+        self.seeds = range(first_seed, first_seed + (1 if quick else suite.SEEDS))
+        self.lessons = skill.trained(quick)
+
+    def wanted(self) -> list[Wanted]:
+        """All its runs so far and the next ones: both neighbours of the best rate, then seeds."""
+        rates, searching = self.rates(), self.seeds[: suite.SEARCHING_SEEDS]
+        runs = [run for lr in rates for run in self._runs(lr, searching)]
+        if None in map(self.trials.get, runs):
+            return runs
+        return runs + self._runs(self.best(), self.seeds[len(searching) :])
+
+    def rates(self) -> list[float]:
+        rates, middle = set[float](), len(RATES) // 2
+        while not rates >= (around := set(RATES[max(middle - 1, 0) : middle + 2])):
+            rates |= around
+            if (tried := self._tried(sorted(rates))) is not None:
+                middle = RATES.index(best_rate(tried))
+        return sorted(rates)
+
+    def best(self) -> float:
+        return best_rate(self._tried(self.rates()) or {})
+
+    def at_best(self, lesson: Lesson) -> list[Trial]:
+        return [self.trials[Wanted(lesson, self.best(), seed)] for seed in self.seeds]
+
+    def result(self) -> SkillResult:
+        labels = [grade.label for grade in self.skill.grades(self.quick)]
+        trials = {lesson: self.at_best(lesson) for lesson in self.lessons}
+        by_grade = {
+            g.label: own for x, own in trials.items() for g in x.grades if g.label in labels
+        }
+        tried = self._tried(self.rates()) or {}
+        return SkillResult(
+            self.best(),
+            {f"{lr:g}": score and round(score, 4) for lr, score in tried.items()},
+            {label: [round(t.grades[label], 4) for t in own] for label, own in by_grade.items()},
+            [round(trial.trained, 4) for trial in trials[self.lessons[0]]],
+            [label for label, own in by_grade.items() if any(trial.improving for trial in own)],
+            sum(trial.diverged for own in trials.values() for trial in own),
+        )
+
+    def _runs(self, lr: float, seeds: Sequence[int]) -> list[Wanted]:
+        return [Wanted(lesson, lr, seed) for lesson in self.lessons for seed in seeds]
+
+    def _tried(self, rates: Sequence[float]) -> dict[float, float | None] | None:
+        """Each rate's mean validation score, once all these have their runs."""
+        runs = {lr: self._runs(lr, self.seeds[: suite.SEARCHING_SEEDS]) for lr in rates}
+        if any(run not in self.trials for own in runs.values() for run in own):
+            return None
+        trials = {lr: [self.trials[run] for run in own] for lr, own in runs.items()}
+        return {
+            lr: None if all(t.diverged for t in own) else mean(t.validation for t in own)
+            for lr, own in trials.items()
+        }
+
+
+def train_suite(
+    entrant: Entrant, out: Path, modes: Sequence[bool], first_seed: int, **execution: Any
+) -> list[list[Course]]:
+    """The finished course of each skill, for each of `modes`, which say whether it is quick."""
+    trials: dict[Wanted, Trial] = {}
+    courses = [[Course(s, quick, first_seed, trials) for s in suite.SKILLS] for quick in modes]
+    while True:
+        wanted = {run: None for own in courses for course in own for run in course.wanted()}
+        if wanted.keys() <= trials.keys():
+            return courses
+        # The longest first, so that no core is left with one of them at the end.
+        ordered = sorted(wanted, key=lambda run: run.lesson.grades[0].easy)
+        runs = run_sweep([_sweep(entrant, run) for run in ordered], out, **execution)
+        for run, swept in zip(ordered, runs, strict=True):
+            if swept.status not in ("done", "diverged"):
+                raise RunError(f"{swept.run_dir} failed, so there is no card: {swept.error}")
+            trials[run] = trials.get(run) or Trial.read(swept.run_dir, run.lesson)
+
+
+def _sweep(entrant: Entrant, run: Wanted) -> Sweep:
+    lesson = run.lesson
+    return Sweep(
+        layers=[entrant.layer],
+        tasks=lesson.task,
+        model_options={name: [value] for name, value in entrant.model_options.items()},
+        task_options=lesson.options,
+        seeds=[run.seed],
+        steps=lesson.steps,
+        batch_size=lesson.batch_size,
+        lr=run.lr,
+        stop_at=lesson.stop_at,
+        eval_size=None if lesson.scored_length else 4096,
+        eval_options={"length": length} if (length := lesson.scored_length) else {},
+    )
