@@ -161,11 +161,16 @@ def _compare(
         "output_r2": on_outputs,
         "projected": projection is not None,
     }
-    opening = "Its learning rule is" if named else "No learning rule fits. The nearest is"
-    where = "" if projection is None else " (only for changes that another linear map would make)"
+    opening, caveat = (
+        "Its learning rule is" if named else "No learning rule fits. The nearest is",
+        "",
+    )
+    if projection is not None:
+        opening = "On noiseless examples it acts as"
+        caveat = " Off those it fits no rule, so this shows what it computes and not how."
     words = (
         f"{opening} {_RULES[best][0]}: R² is {fits[best].r2:.3f} on the weights that it gives its "
-        f"examples{where}, and {on_outputs:.3f} on its answers."
+        f"examples, and {on_outputs:.3f} on its answers.{caveat}"
     )
     figures = {"algorithm": partial(_draw, fits, weights[unseen])}
     return Finding({"algorithm": values}, words, figures, decisive=True)

@@ -10,6 +10,7 @@ from zoo.analysis.machines import Machine
 from zoo.style import COLOURS, new_figure
 
 _MOST_STATES, _MOST_TOKENS = 12, 12
+_CENTRED = {"ha": "center", "va": "center", "fontsize": 8}
 
 
 def diagram(machine: Machine) -> Figure:
@@ -27,7 +28,7 @@ def diagram(machine: Machine) -> Figure:
         return figure
     rows = 1 + (len(tokens) > 6)
     columns = -(-len(tokens) // rows)
-    title = "The extracted machine. It starts in the filled state, and answers as its arrows say"
+    title = "The extracted machine, which starts in the grey state. Numbers are its answers"
     figure, panels = new_figure(title, rows, columns, (max(2.2, 7 / columns), 3.0))
     for panel in panels:
         panel.axis("off")
@@ -38,30 +39,36 @@ def diagram(machine: Machine) -> Figure:
 
 def _graph(panel: Any, machine: Machine, token: int) -> None:
     places = np.exp(1j * (np.pi - 2 * np.pi * np.arange(len(machine)) / len(machine)))
-    arrow = {"arrowstyle": "-|>", "color": COLOURS[0], "shrinkA": 7, "shrinkB": 7}
+    arrow = {"arrowstyle": "-|>", "color": COLOURS[0], "shrinkA": 8, "shrinkB": 8}
+    # An answer that all moves into a state share stands in the state, and any other on its move.
+    entering = [
+        set(machine.answers[machine.transitions == s].tolist()) for s in range(len(machine))
+    ]
     for state, start in enumerate(places):
-        face = "white" if state else "0.35"
-        panel.plot(start.real, start.imag, "o", markersize=11, color="0.2", markerfacecolor=face)
+        face = "white" if state else "0.8"
+        panel.plot(start.real, start.imag, "o", markersize=15, color="0.2", markerfacecolor=face)
+        if len(entering[state]) == 1 and min(entering[state]) >= 0:
+            panel.text(start.real, start.imag, min(entering[state]), **_CENTRED)
         if (target := machine.transitions[state, token]) < 0:
             continue
         end, answer = places[target], machine.answers[state, token]
-        middle = 1.5 * start if target == state else (start + end) / 2 - 0.17j * (end - start)
+        middle = 1.58 * start if target == state else (start + end) / 2 - 0.17j * (end - start)
         if target == state:
-            loop = 1.16 * start + 0.16 * np.exp(2j * np.pi * np.linspace(0, 1, 30))
+            loop = 1.22 * start + 0.2 * np.exp(2j * np.pi * np.linspace(0, 1, 30))
             panel.plot(np.real(loop), np.imag(loop), color=COLOURS[0], linewidth=1, zorder=1)
         else:
             curved = arrow | {"connectionstyle": "arc3,rad=0.2"}
             panel.annotate("", (end.real, end.imag), (start.real, start.imag), arrowprops=curved)
-        if answer >= 0:
-            panel.text(middle.real, middle.imag, answer, ha="center", va="center", fontsize=8)
+        if answer >= 0 and len(entering[target]) > 1:
+            panel.text(middle.real, middle.imag, answer, **_CENTRED)
     panel.set(xlim=(-1.65, 1.65), ylim=(-1.65, 1.65), aspect="equal")
     panel.set_title(f"token {token}", fontsize=10)
 
 
 def keeping(kept: Float[np.ndarray, " length"], trained: int) -> Figure:
-    figure, (panel,) = new_figure("How far the network keeps to its machine", size=(7, 3.4))
-    panel.axvspan(0, trained, color="0.9", label="training lengths")
+    title = "How far the network keeps to its machine, past the training length (shaded)"
+    figure, (panel,) = new_figure(title, size=(7, 3.4))
+    panel.axvspan(0, trained, color="0.9")
     panel.plot(np.arange(len(kept)) + 1, kept, color=COLOURS[0])
     panel.set(xlabel="length", ylabel="share of random inputs", xmargin=0, ylim=(-0.03, 1.03))
-    panel.legend(frameon=False, loc="lower left")
     return figure

@@ -40,6 +40,7 @@ def main() -> None:
     given = parser.parse_args()
     if unknown := set(given.labels) - layers.keys():
         parser.error(f"unknown row '{min(unknown)}'. Choose from: {', '.join(layers)}.")
+    references.FOLDER.mkdir(exist_ok=True)
     present = {row.label for row in references.shipped()}
     for label in given.labels or [label for label in layers if label not in present]:
         print(label, flush=True)

@@ -90,7 +90,7 @@ def summary(card: Mapping[str, Any]) -> Table:
                 name,
                 f"{skill['score']:.2f}",
                 "{:.2f} to {:.2f}".format(*skill["spread"]),
-                f"{place}, tied with {ties}" if ties else place,
+                place + f", tied with {ties}" * bool(ties) if skill["of"] > 1 else "–",
                 f"{skill['lr']:g}",
                 ", ".join(grades),
             ]

@@ -6,6 +6,7 @@ from zoo.ranking.scores import SkillResult
 from zoo.report.tables import Table
 
 START, END = "<!-- drawn from the data -->\n", "<!-- end -->\n"
+_FIGURE = "![Each layer's seeds, score and spread in each skill](figures/leaderboard.png)"
 
 
 def redrawn(page: str, rows: list[Row]) -> str:
@@ -13,7 +14,9 @@ def redrawn(page: str, rows: list[Row]) -> str:
     before, rest = page.split(START)
     tables = "\n".join(table.markdown() for table in (_scores(rows), _grades(rows)))
     machines = "; ".join(sorted({row.made["on"] for row in rows}))
-    return f"{before}{START}\n{tables}\nMade on {machines}.\n\n{END}{rest.split(END)[1]}"
+    return (
+        f"{before}{START}\n{tables}\nMade on {machines}.\n\n{_FIGURE}\n\n{END}{rest.split(END)[1]}"
+    )
 
 
 def _ordered(rows: list[Row]) -> list[Row]:

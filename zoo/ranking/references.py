@@ -14,7 +14,7 @@ FOLDER = Path(__file__).with_name("reference")
 
 BEYOND_THE_BUILT_IN: tuple[tuple[str, dict[str, Any]], ...] = (
     ("deltanet", {"negative": True}),
-    ("deltaproduct", {"negative": True}),
+    ("deltaproduct", {"negative": True, "conv_size": 0}),
     ("mamba", {"negative": True}),
     ("mamba+attention", {}),
     ("gated-deltanet+attention", {}),
