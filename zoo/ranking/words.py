@@ -33,7 +33,7 @@ def _shortfall(label: str, result: SkillResult, passed: int) -> str:
     if passed:
         return f"Solves {label} on only {passed} of {len(result.seeds)} seeds (mean {score})."
     if label in result.improving:
-        return f"Reaches {score} on {label} and was still improving, so this shows no limit of the layer."
+        return f"Reaches {score} on {label}, still improving, which shows no limit of the layer."
     if result.at_edge or result.diverged:
         return f"Reaches {score} on {label}, which may be no limit of the layer."
     return f"Breaks at {label} ({score}), at this size and budget."
