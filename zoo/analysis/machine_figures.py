@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 from matplotlib.figure import Figure
+from matplotlib.patches import Circle
 
 from zoo.analysis.machines import Machine
 from zoo.style import COLOURS, new_figure
@@ -54,8 +55,8 @@ def _graph(panel: Any, machine: Machine, token: int) -> None:
         end, answer = places[target], machine.answers[state, token]
         middle = 1.58 * start if target == state else (start + end) / 2 - 0.17j * (end - start)
         if target == state:
-            loop = 1.22 * start + 0.2 * np.exp(2j * np.pi * np.linspace(0, 1, 30))
-            panel.plot(np.real(loop), np.imag(loop), color=COLOURS[0], linewidth=1, zorder=1)
+            centre = (1.22 * start.real, 1.22 * start.imag)
+            panel.add_patch(Circle(centre, 0.2, fill=False, color=COLOURS[0], zorder=1))
         else:
             curved = arrow | {"connectionstyle": "arc3,rad=0.2"}
             panel.annotate("", (end.real, end.imag), (start.real, start.imag), arrowprops=curved)
