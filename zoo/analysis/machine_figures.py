@@ -52,7 +52,7 @@ def _graph(panel: Any, machine: Machine, token: int) -> None:
             panel.text(start.real, start.imag, min(entering[state]), **_CENTRED)
         if (target := machine.transitions[state, token]) < 0:
             continue
-        end, answer = places[target], machine.answers[state, token]
+        end, answer = complex(places[target]), machine.answers[state, token]
         middle = 1.58 * start if target == state else (start + end) / 2 - 0.17j * (end - start)
         if target == state:
             centre = (1.22 * start.real, 1.22 * start.imag)
