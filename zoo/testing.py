@@ -78,9 +78,14 @@ def run_checks(
     return problems
 
 
+def failures(problems: Mapping[str, str | None]) -> str:
+    """A line for each check that failed."""
+    return "\n".join(f"- {title}: {problem}" for title, problem in problems.items() if problem)
+
+
 def _raise_any(entry: Entry, problems: Mapping[str, str | None]) -> None:
-    if lines := [f"- {title}: {problem}" for title, problem in problems.items() if problem]:
-        raise AssertionError("\n".join([f"{entry} breaks its contract:", *lines]))
+    if lines := failures(problems):
+        raise AssertionError(f"{entry} breaks its contract:\n{lines}")
 
 
 def _differ(first: Any, second: Any, tolerance: float = 1e-4) -> bool:

@@ -72,8 +72,8 @@ def extract_automaton(
 
 
 def _extract(subject: Subject, max_states: int, seconds: float) -> Extraction:
-    examples = subject.examples(max(200, min(1000, 2**15 // subject.length)))
-    if (declared := subject.task.automaton()) is None or not has_ids(examples):
+    declared, count = subject.task.automaton(), max(200, min(1000, 2**15 // subject.length))
+    if declared is None or not has_ids(examples := subject.examples(count)):
         raise NotApplicable("the task has no automaton over token ids.")
     truth, longest = Machine.of(declared), LONG
     try:

@@ -13,7 +13,7 @@ from zoo.model import SequenceModel, parameter_count, state_size
 from zoo.options import option_key
 from zoo.pattern import Pattern
 from zoo.ranking import suite
-from zoo.testing import run_checks
+from zoo.testing import failures, run_checks
 from zoo.training.job import Job
 
 STATE_LENGTH = 64
@@ -82,11 +82,8 @@ class Entrant:
         pattern = (options := self.job().model_options)["pattern"]
         for label, layer in dict(zip(pattern.labels, pattern.layers, strict=True)).items():
             own = {name: options[f"{label}.{name}"] for name in layer.options}
-            problems = run_checks(layer, own, (self.size.width,))
-            if lines := [f"- {title}: {problem}" for title, problem in problems.items() if problem]:
-                raise ZooError(
-                    "\n".join([f"{layer} fails zoo check, so it is not ranked:", *lines])
-                )
+            if lines := failures(run_checks(layer, own, (self.size.width,))):
+                raise ZooError(f"{layer} fails zoo check, so it is not ranked:\n{lines}")
 
 
 def _job(layer: Any, options: Mapping[str, Any]) -> Job:

@@ -55,14 +55,13 @@ def publish(
         write_atomically(out / f"{slug(name)}.pdf", render(figure, "pdf"))
     write_atomically(out / "results.csv", tidy_csv(groups))
     write_atomically(out / "results.md", "\n".join(table.markdown() for table in tables))
-    source = resources.files("zoo.report").joinpath("page.html").read_text(encoding="utf-8")
-    page = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined).render(
+    page = template("zoo.report", "page.html").render(
         title=title,
         tables=tables,
         problems=[f"{g.label()} on {g.task}: {text}" for g in groups for text in g.own_problems],
         edges=[f"{g.label()} on {g.task}" for g in groups if g.at_edge and not g.trained],
         rates=not all(group.chosen for group in groups),
-        figures={name: _encode(image) for name, image in images.items()},
+        figures={name: encode(image) for name, image in images.items()},
         analyses=[entry for group in groups if not group.trained for entry in _analyses(group)],
     )
     write_atomically(out / "index.html", page)
@@ -81,11 +80,17 @@ def _analyses(group: Group) -> list[dict[str, Any]]:
                 {
                     "name": f"{name}, seed {trial.seed}",
                     "verdict": trial.analysis["verdict"],
-                    "figures": {file.stem: _encode(file.read_bytes()) for file in sorted(files)},
+                    "figures": {file.stem: encode(file.read_bytes()) for file in sorted(files)},
                 }
             )
     return entries
 
 
-def _encode(image: bytes) -> str:
+def template(package: str, name: str) -> jinja2.Template:
+    """A package's page, in which whatever is filled in stays text."""
+    source = resources.files(package).joinpath(name).read_text(encoding="utf-8")
+    return jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
+
+
+def encode(image: bytes) -> str:
     return base64.b64encode(image).decode()
