@@ -45,7 +45,7 @@ def write_layer(output="ys"):
 
 
 def result(*seeds, **changes):
-    grades = {"4 pairs": seeds, "16 pairs": seeds}
+    grades = {"3 pairs": seeds, "12 pairs": seeds}
     return replace(SkillResult(0.01, {"0.01": 0.5}, grades, seeds, [], 0), **changes)
 
 
@@ -80,7 +80,7 @@ def test_the_rate_is_chosen_on_validation_and_the_search_widens(score_at, tried,
 
 def test_quick_is_one_seed_of_the_easy_grades_among_the_runs_of_the_whole():
     (quick, few), (_, many) = (finished(lambda lr: 0.5, quick) for quick in (True, False))
-    assert quick.grades == {"4 pairs": [0]} and few.keys() < many.keys()
+    assert quick.grades == {"3 pairs": [0]} and few.keys() < many.keys()
 
 
 def test_fresh_seeds_land_within_the_spread_19_times_in_20():
@@ -98,10 +98,10 @@ def test_layers_whose_spreads_overlap_tie():
 
 
 def test_only_a_settled_run_at_an_inner_rate_is_called_a_break():
-    partly = result(1, 1, 1, grades={"4 pairs": [1, 0.96, 0.5], "16 pairs": [0.2, 0.3, 0.4]})
-    assert describe(RECALL, partly).startswith("Solves 4 pairs on 2 of 3 seeds. Breaks at 16 pairs")
+    partly = result(1, 1, 1, grades={"3 pairs": [1, 0.96, 0.5], "12 pairs": [0.2, 0.3, 0.4]})
+    assert describe(RECALL, partly).startswith("Solves 3 pairs on 2 of 3 seeds. Breaks at 12 pairs")
     for changes, words in (
-        ({"improving": ["16 pairs"]}, "still improving"),
+        ({"improving": ["12 pairs"]}, "still improving"),
         ({"lr": suite.RATES[-1]}, "ends the range"),
         ({"diverged": 2}, "2 of its runs diverged"),
     ):

@@ -185,6 +185,17 @@ def test_mqar_asks_for_the_latest_value():
         assert [latest[key] for key in tokens[asked]] == list(targets[asked])
 
 
+def test_mqar_draws_its_number_of_pairs():
+    _, batch = sample("mqar", 128, pairs=5, min_pairs=2)
+    counts = set()
+    for tokens, targets, weights in zip(batch.inputs, batch.targets, batch.weights, strict=True):
+        counts.add(count := int((asked := weights > 0).sum()))
+        stored = dict(tokens[: 2 * count].reshape(-1, 2).tolist())
+        assert dict(zip(tokens[asked].tolist(), targets[asked].tolist(), strict=True)) == stored
+        assert len(stored) == count and np.count_nonzero(tokens) == 3 * count
+    assert counts == {2, 3, 4, 5}
+
+
 @pytest.mark.parametrize(
     ("name", "options", "rule"),
     [
@@ -196,6 +207,8 @@ def test_mqar_asks_for_the_latest_value():
         ("modular-arithmetic", {"min_length": 7, "length": 7}, "an even length must lie"),
         ("dyck", {"kinds": 1}, "kinds must be from 2"),
         ("dyck", {"depth": 0}, "depth must be from 1"),
+        ("mqar", {"min_pairs": 7}, "min_pairs must be from 1 to pairs"),
+        ("mqar", {"min_pairs": 2, "updates": 1}, "updates need a fixed number of pairs"),
         ("mqar", {"updates": 7}, "updates must be from 0 to pairs"),
         ("mqar", {"updates": 5}, "2 × updates must be at most length"),
         ("mqar", {"updates": 4, "vocab_size": 16}, "since values are distinct"),

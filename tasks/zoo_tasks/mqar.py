@@ -30,6 +30,7 @@ class MultiQueryRecall(TokenTask):
         filler: What stands between the queries: token 0, or uniformly random tokens.
         updates: How many of the keys come again after the pairs, with a new value that replaces
             the old. The queries then start that many pairs later.
+        min_pairs: If given, each sequence draws its number of pairs from here to `pairs`.
     """
 
     length: int = eqx.field(static=True)
@@ -37,6 +38,7 @@ class MultiQueryRecall(TokenTask):
     power: float = eqx.field(static=True)
     filler: Filler = eqx.field(static=True)
     updates: int = eqx.field(static=True)
+    min_pairs: int = eqx.field(static=True)
 
     def __init__(
         self,
@@ -48,6 +50,7 @@ class MultiQueryRecall(TokenTask):
         power: float = 0.01,
         filler: Filler = "zero",
         updates: int = 0,
+        min_pairs: int | None = None,
     ) -> None:
         require_positive(vocab_size=vocab_size, length=length, pairs=pairs, power=power)
         require_choice("filler", filler, get_args(Filler))
@@ -61,7 +64,12 @@ class MultiQueryRecall(TokenTask):
         require(4 * pairs + 2 * updates <= length, rule, **sizes, length=length)
         rule = "pairs + updates must be at most half of vocab_size, since values are distinct"
         require(pairs + updates <= vocab_size // 2, rule, **sizes, vocab_size=vocab_size)
-        self.updates = updates
+        fewest = pairs if min_pairs is None else min_pairs
+        rule = "min_pairs must be from 1 to pairs"
+        require(1 <= fewest <= pairs, rule, min_pairs=fewest, pairs=pairs)
+        rule = "updates need a fixed number of pairs"
+        require(fewest == pairs or not updates, rule, **sizes, min_pairs=fewest)
+        self.updates, self.min_pairs = updates, fewest
         self.in_size = self.out_size = vocab_size
         self.answers = range(vocab_size // 2, vocab_size)
         self.length, self.pairs, self.power, self.filler = length, pairs, power, filler
@@ -82,10 +90,17 @@ class MultiQueryRecall(TokenTask):
         gaps = jax.lax.top_k(
             log_weights + jax.random.gumbel(draws[2], log_weights.shape), self.pairs
         )
-        places, blank = context + 2 * gaps[1], jnp.zeros(self.length, keys.dtype)
-        tokens = blank
+        places, shown = context + 2 * gaps[1], jnp.arange(context)
+        if self.min_pairs < self.pairs:
+            count = jax.random.randint(
+                jax.random.fold_in(key, 5), (), self.min_pairs, self.pairs + 1
+            )
+            # What is left out goes past the end, where it is dropped.
+            places = jnp.where(jnp.arange(self.pairs) < count, 2 * (count + gaps[1]), self.length)
+            shown = jnp.where(shown < 2 * count, shown, self.length)
+        tokens = blank = jnp.zeros(self.length, keys.dtype)
         if self.filler == "random":
             tokens = jax.random.randint(draws[3], (self.length,), 0, self.in_size, keys.dtype)
-        tokens = tokens.at[:context].set(pairs.ravel()).at[places].set(keys)
-        targets = blank.at[places].set(values)
+        tokens = tokens.at[shown].set(pairs.ravel(), mode="drop").at[places].set(keys, mode="drop")
+        targets = blank.at[places].set(values, mode="drop")
         return self._example(tokens, targets, targets > 0)

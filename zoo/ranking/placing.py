@@ -72,7 +72,7 @@ def rank(
 
 def _curves(course: Course) -> list[tuple[float, ...]]:
     lesson = course.lessons[0]
-    return [trial.by_position for trial in course.at_best(lesson)] if lesson.scored_length else []
+    return [trial.by_position for trial in course.at_best(lesson)] if lesson.goes_beyond else []
 
 
 def _reading(course: Course, entrant: Entrant) -> Reading | None:

@@ -4,7 +4,7 @@ Shipped results hold for one `VERSION`. Any change here that could move a score 
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 VERSION = 1
@@ -39,6 +39,7 @@ class Lesson:
     Attributes:
         trivial: The task's baseline that scores 0.
         stop_at: The validation score at which it is solved, and stops.
+        scored: The options that change for scoring the grades, and for choosing the rate.
     """
 
     task: str
@@ -48,10 +49,12 @@ class Lesson:
     trivial: str
     stop_at: str
     grades: tuple[Grade, ...]
+    scored: Mapping[str, Any] = field(default_factory=dict)
 
     @property
-    def scored_length(self) -> int | None:
-        return max((g.positions.stop for g in self.grades if g.positions), default=None)
+    def goes_beyond(self) -> bool:
+        """Whether it is scored past the training length."""
+        return "length" in self.scored
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,8 +77,8 @@ class Skill:
         return [x for x in self.lessons if not quick or any(grade.easy for grade in x.grades)]
 
 
-def _harder(easy: Lesson, label: str, options: Mapping[str, Any], **budget: Any) -> Lesson:
-    return replace(easy, options=options, grades=(Grade(label),), **budget)
+def _harder(easy: Lesson, label: str, options: Mapping[str, Any], **rest: Any) -> Lesson:
+    return replace(easy, options=options, grades=(Grade(label),), **rest)
 
 
 def _beyond(group: str, length: int, steps: int) -> Lesson:
@@ -84,15 +87,23 @@ def _beyond(group: str, length: int, steps: int) -> Lesson:
         Grade(f"length {2 * start}", start == 2 * length, range(start, 2 * start))
         for start in (2 * length, 4 * length, 8 * length)
     )
-    options = {"group": group, "length": length}
-    return Lesson("word-problem", options, steps, 32, "chance", "loss=1e-5", grades)
+    options, scored = {"group": group, "length": length}, {"length": 16 * length}
+    return Lesson("word-problem", options, steps, 32, "chance", "loss=1e-5", grades, scored)
 
 
 _RECALL = Lesson(
     "mqar",
-    {"vocab_size": 32, "length": 16, "pairs": 4},
-    *(2000, 32, "chance", "accuracy=0.99"),
-    (Grade("4 pairs", easy=True),),
+    {"vocab_size": 16, "length": 12, "pairs": 3},
+    *(1500, 64, "chance", "accuracy=0.99"),
+    (Grade("3 pairs", easy=True),),
+)
+# On 12 pairs alone, even attention stays on a plateau. Sequences with few pairs lead off it.
+_MUCH_RECALL = _harder(
+    _RECALL,
+    "12 pairs",
+    {"vocab_size": 32, "length": 48, "pairs": 12, "min_pairs": 2},
+    batch_size=32,
+    scored={"min_pairs": 12},
 )
 _COPY = Lesson(
     "selective-copy",
@@ -108,12 +119,7 @@ _REGRESSION = Lesson(
 )
 
 SKILLS = (
-    Skill(
-        "recall",
-        "give the value that came with a key",
-        (_RECALL, _harder(_RECALL, "16 pairs", {"vocab_size": 64, "length": 64, "pairs": 16})),
-        "attention",
-    ),
+    Skill("recall", "give the value that came with a key", (_RECALL, _MUCH_RECALL), "attention"),
     Skill(
         "copy",
         "repeat, in order, the tokens scattered among blanks",
@@ -125,7 +131,7 @@ SKILLS = (
         "apply a linear map that is known only from examples in the input",
         (
             _REGRESSION,
-            _harder(_REGRESSION, "8 dimensions", {"x_size": 8, "y_size": 4, "pairs": 16}),
+            _harder(_REGRESSION, "5 dimensions", {"x_size": 5, "pairs": 8}, batch_size=64),
         ),
         "algorithm",
     ),

@@ -129,6 +129,6 @@ def _sweep(entrant: Entrant, run: Wanted) -> Sweep:
         batch_size=lesson.batch_size,
         lr=run.lr,
         stop_at=lesson.stop_at,
-        eval_size=None if lesson.scored_length else 4096,
-        eval_options={"length": length} if (length := lesson.scored_length) else {},
+        eval_size=None if lesson.goes_beyond else 4096,
+        eval_options=lesson.scored,
     )

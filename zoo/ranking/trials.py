@@ -22,7 +22,7 @@ class Trial:
     Attributes:
         grades: The held-out score of each grade.
         trained: The held-out score under the options that it trained on.
-        validation: What chooses the rate: the score on other data, as long as the grades'.
+        validation: What chooses the rate: the score on other data, under the grades' options.
         by_position: The score at each position of the long inputs, if the lesson has those.
     """
 
@@ -42,13 +42,16 @@ class Trial:
             return cls(run_dir, {grade.label: 0.0 for grade in lesson.grades}, diverged=True)
         trivial = result["baselines"][lesson.trivial]
         trained, curve = _score(result["eval"], trivial), ()
-        if lesson.scored_length:
-            (long,) = (run.read_extra(SHIFTED_FILE, shifted_fault) or {})["curve"]
-            (result,), (positions,) = long["seeds"], long["by_position"].values()
-            curve = tuple(_scaled(x, trivial["accuracy"]) for x in positions["accuracy"])
+        if lesson.scored:
+            (changed,) = (run.read_extra(SHIFTED_FILE, shifted_fault) or {})["curve"]
+            (result,) = changed["seeds"]
+            if lesson.goes_beyond:
+                (positions,) = changed["by_position"].values()
+                curve = tuple(_scaled(x, trivial["accuracy"]) for x in positions["accuracy"])
+        whole = _score(result["eval"], trivial)
         # Single positions are noisy around 0, so only their mean is cut off there.
         grades = {
-            g.label: max(0.0, float(np.take(curve, g.positions).mean())) if g.positions else trained
+            g.label: max(0.0, float(np.take(curve, g.positions).mean())) if g.positions else whole
             for g in lesson.grades
         }
         losses = [row["loss"] for row in run.read_metrics()]

@@ -17,7 +17,7 @@ def describe(skill: Skill, result: SkillResult) -> str:
     if solved:
         share = f" on {passed[solved[-1]]} of {count} seeds" * (passed[solved[-1]] < count)
         sentences.append(f"Solves {solved[-1]}{share}.")
-    elif (lesson := skill.lessons[0]).scored_length and mean(result.trained) >= SOLVED:
+    elif (lesson := skill.lessons[0]).goes_beyond and mean(result.trained) >= SOLVED:
         sentences.append(f"Solves the training length of {lesson.options['length']}.")
     if first := next((label for label in passed if label not in solved), None):
         sentences.append(_shortfall(first, result, passed[first]))
