@@ -155,7 +155,7 @@ def test_a_card_that_builds_on_the_quick_one(cli, tiny_suite, monkeypatch):
     done = cli("rank", layer, "--quick", "--out", "out")
     assert done.status == 0 and "1 of 2, tied with 1" in done.out, done.err
     made = {run: run.stat().st_mtime_ns for run in Path("out").glob("*/run.json")}
-    monkeypatch.setattr("zoo.ranking.placing._WORTH_READING", 0)
+    monkeypatch.setattr("zoo.ranking.training._WORTH_READING", 0)
     card = strict_json(cli("rank", layer, "--out", "out", "--json").out)
     assert all(run.stat().st_mtime_ns == time for run, time in made.items())
     assert card == json.loads(Path("out/card.json").read_text()) and card["speed"] > 0

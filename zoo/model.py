@@ -113,14 +113,14 @@ def state_size(model: SequenceModel, length: int) -> int:
     return values(model) + sum(part.held(length) - values(part) for part in parts(model, Caching))
 
 
-def on_device(model: SequenceModel) -> SequenceModel:
+def on_device(model: T) -> T:
     """The model with any NumPy arrays in it as JAX arrays."""
     return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, model)
 
 
 def spectral_radius(model: SequenceModel) -> float | None:
     """The largest eigenvalue modulus of the model's `Spectral` parts, or `None` without any."""
-    radii = [np.abs(part.eigenvalues()).max() for part in parts(model, Spectral)]
+    radii = [np.abs(part.eigenvalues()).max() for part in on_device(parts(model, Spectral))]
     return float(max(radii)) if radii else None
 
 

@@ -77,6 +77,7 @@ def analyze(
             "guided": job.recipe.guided,
             "run_dir": str(run.path),
             "analysis_dir": str(folder),
+            "only": None if only is None else names,
             "seeds": [one(seed) for seed in seeds],
         }
     write_atomically(folder / "analysis.json", to_json(document, indent=2) + "\n")

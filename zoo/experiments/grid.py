@@ -14,7 +14,7 @@ from zoo.errors import ZooError, require_positive, suggest
 from zoo.experiments.matching import matching_width
 from zoo.options import option_key, targets
 from zoo.pattern import patterns
-from zoo.registry import MODELS, TASKS, Factory, Registry
+from zoo.registry import ANALYSES, MODELS, TASKS, Factory, Registry
 from zoo.runs.directory import slug
 from zoo.runs.files import to_json
 from zoo.training.identity import digest
@@ -45,7 +45,7 @@ class Sweep:
         seeds_per_run: Seeds that share a run directory.
         eval_options: Task options under which each run is also scored. Each combination of their
             values is one setting.
-        analyze: Also run `zoo analyze` on each run.
+        analyze: Also run `zoo analyze` on each run. A list names the only analyses to run.
         layers: Layers, or patterns joined by `+`. Each adds the model `stack` with that pattern.
     """
 
@@ -85,7 +85,7 @@ class Point:
     task: str | Factory
     optimizer: Any
     eval_options: dict[str, Any]
-    analyze: bool
+    analyze: bool | list[str]
     search: bool = False
     searched: bool = False
 
@@ -161,7 +161,10 @@ def expand(sweep: Sweep) -> list[Point]:
     require_positive(seeds_per_run=(share := convert("seeds_per_run", sweep.seeds_per_run, int)))
     if len(axes["kernels"]) > 1:
         raise ZooError("'kernels' takes one value, since runs that differ only there are the same.")
-    analyze = convert("analyze", sweep.analyze, bool)
+    if isinstance(sweep.analyze, list | tuple):
+        analyze = [ANALYSES.get(name).name for name in sweep.analyze]
+    else:
+        analyze = convert("analyze", sweep.analyze, bool)
     sources = [(model, {}) for model in models] + [with_layer(None, x, {}) for x in layers]
     model_choices = _choices(MODELS, sources, model_axes)
     task_choices = _choices(TASKS, [(task, {}) for task in tasks], task_axes)

@@ -1,5 +1,6 @@
 """Finishing runs whose directories exist. A child process or a Slurm job does exactly this."""
 
+import gc
 import json
 import os
 import signal
@@ -23,7 +24,7 @@ from zoo.runs.directory import (
     exclusive,
 )
 from zoo.runs.files import to_json, write_atomically
-from zoo.runs.forms import shifted_fault
+from zoo.runs.forms import analysis_fault, shifted_fault
 
 # XLA's results depend, in their last bits, on its number of threads. With one in every worker, a
 # run ends the same wherever and in however many pieces it ran.
@@ -34,7 +35,8 @@ ENVIRONMENT = {"PJRT_NPROC": "1", "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS"
 class Order:
     """A run to finish, with its code named again and what is to follow training.
 
-    `eval_data` is a digest of the data files that `eval_options` name.
+    `analyze` may name the only analyses to run. `eval_data` is a digest of the data files that
+    `eval_options` name.
     """
 
     run_dir: str
@@ -42,7 +44,7 @@ class Order:
     task: Any
     device: str
     eval_options: dict[str, Any]
-    analyze: bool
+    analyze: bool | list[str]
     layer: Any = None
     optimizer: Any = None
     eval_data: str | None = None
@@ -56,9 +58,17 @@ class Order:
         due = {
             "train": untrained or not (run.path / CURVE_FILE).exists(),
             "evaluate": scored != (self.eval_options, self.eval_data),
-            "analyze": self.analyze and not (run.path / ANALYSIS_FILE).exists(),
+            "analyze": self.analyze and not self._is_analysed(run),
         }
         return [name for name, needed in due.items() if needed]
+
+    @property
+    def _only(self) -> list[str] | None:
+        return None if isinstance(self.analyze, bool) else self.analyze
+
+    def _is_analysed(self, run: RunDirectory) -> bool:
+        stored = run.read_extra(ANALYSIS_FILE, analysis_fault)
+        return stored is not None and stored.get("only") in (None, self._only)
 
     def fulfil(self) -> None:
         """Do what remains. A failure is written into the run, not raised."""
@@ -90,7 +100,7 @@ class Order:
             document |= {"seeds": scored.to_json()["seeds"], "curve": scored.curve}
             write_atomically(run.path / SHIFTED_FILE, to_json(document, indent=2))
         if "analyze" in due:
-            api.analyze(run.path, **code)
+            api.analyze(run.path, only=self._only, **code)
 
     def failure(self) -> str | None:
         return RunDirectory(self.run_dir).read_error()
@@ -119,6 +129,7 @@ def fulfil_all(orders: Sequence[Order]) -> None:
 
 def main() -> None:
     """Read a core and orders from stdin, fulfil those, and stop at once if the parent dies."""
+    gc.set_threshold(200_000)  # As in the command's own process.
     message = json.loads(sys.stdin.readline())
 
     def watch_parent() -> None:

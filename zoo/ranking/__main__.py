@@ -24,7 +24,7 @@ def make_row(label: str, entrant: Entrant, runs: Path, workers: int | None) -> r
     whole, quick = ({c.skill.name: c.result() for c in courses} for courses in modes)
     made = {
         "command": shlex.join(["python", "-m", "zoo.ranking", label]),
-        "on": f"a {platform.machine()} {device.device_kind} with JAX {metadata.version('jax')}",
+        "on": f"{platform.machine()} {device.device_kind}, JAX {metadata.version('jax')}",
     }
     speed = relative_speed(entrant, device)
     return references.Row(label, entrant.size, speed, whole, quick, suite.VERSION, made)

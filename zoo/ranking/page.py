@@ -10,7 +10,8 @@ def page(card: Card) -> str:
     document = card.to_json()
     drawn = {"Places": figures.standings(card.references, card.quick, card.label, card.results)}
     drawn |= {"Lengths": figures.lengths(card.curves), "Rates": figures.rates(card.results)}
-    return template("zoo.ranking", "card.html").render(
+    return template("ranking/card.html").render(
+        title=card.label,
         card=document,
         heading=heading(document),
         table=summary(document),

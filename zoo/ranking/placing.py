@@ -1,24 +1,21 @@
 """`zoo.rank`: from a layer to its card."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from zoo.api import analyze
 from zoo.errors import ZooError
-from zoo.ranking import references
+from zoo.ranking import references, suite
 from zoo.ranking.card import Card, Reading
 from zoo.ranking.entrant import Entrant
 from zoo.ranking.page import page
 from zoo.ranking.speed import relative_speed
-from zoo.ranking.training import Course, train_suite
-from zoo.runs.directory import slug
+from zoo.ranking.training import Course, analyse, train_suite
+from zoo.runs.directory import ANALYSIS_FILE, slug
 from zoo.runs.files import to_json, write_atomically
 from zoo.training.devices import select_devices
 from zoo.values import MAX_INTEGER, convert
-
-_WORTH_READING = 0.5
-"""The score at the training setting from which a model has an algorithm to read."""
 
 
 def rank(
@@ -53,6 +50,7 @@ def rank(
     entrant.check()
     folder = Path(out or Path("runs", f"rank-{slug(entrant.short_name)}")).expanduser()
     (courses,) = train_suite(entrant, folder, [quick], seed, **execution)
+    opened = analyse(entrant, courses, folder, **execution)
     card = Card(
         entrant.name,
         references.label(entrant.name, entrant.options),
@@ -62,7 +60,7 @@ def rank(
         {course.skill.name: course.result() for course in courses},
         references.shipped(),
         {c.skill.name: curves for c in courses if (curves := _curves(c))},
-        {c.skill.name: reading for c in courses if (reading := _reading(c, entrant))},
+        {s.name: _reading(opened[s.name], s.analysis) for s in suite.SKILLS if s.name in opened},
     )
     document = card.to_json() | {"page": str(folder / "card.html")}
     write_atomically(folder / "card.html", page(card))
@@ -75,11 +73,7 @@ def _curves(course: Course) -> list[tuple[float, ...]]:
     return [trial.by_position for trial in course.at_best(lesson)] if lesson.goes_beyond else []
 
 
-def _reading(course: Course, entrant: Entrant) -> Reading | None:
-    best = max(course.at_best(course.lessons[0]), key=lambda t: (t.validation, t.trained))
-    if best.trained < _WORTH_READING:
-        return None
-    name, folder = course.skill.analysis, best.run_dir / "card"
-    (seed,) = analyze(best.run_dir, layer=entrant.layer, only=[name], out=folder)["seeds"]
+def _reading(run_dir: Path, name: str) -> Reading:
+    (seed,) = json.loads((stored := run_dir / ANALYSIS_FILE).read_bytes())["seeds"]
     words = seed["words"].get(name) or seed["skipped"][name].capitalize()
-    return Reading(words, [folder / file for file in seed["figures"]])
+    return Reading(words, [stored.with_name(file) for file in seed["figures"]])

@@ -17,6 +17,8 @@ from zoo.ranking.trials import Trial
 _NOISE = 0.02
 """Rates whose validation scores are this close count as equally good."""
 
+_WORTH_READING = 0.5
+
 
 class Wanted(NamedTuple):
     lesson: Lesson
@@ -67,6 +69,12 @@ class Course:
     def at_best(self, lesson: Lesson) -> list[Trial]:
         return [self.trials[Wanted(lesson, self.best(), seed)] for seed in self.seeds]
 
+    def worth_reading(self) -> Wanted | None:
+        """The best seed's run of the first lesson, if it has learned enough to have an algorithm."""
+        runs = [Wanted(self.lessons[0], self.best(), seed) for seed in self.seeds]
+        best = max(runs, key=lambda run: (self.trials[run].validation, self.trials[run].trained))
+        return best if self.trials[best].trained >= _WORTH_READING else None
+
     def result(self) -> SkillResult:
         labels = [grade.label for grade in self.skill.grades(self.quick)]
         trials = {lesson: self.at_best(lesson) for lesson in self.lessons}
@@ -105,19 +113,39 @@ def train_suite(
     trials: dict[Wanted, Trial] = {}
     courses = [[Course(s, quick, first_seed, trials) for s in suite.SKILLS] for quick in modes]
     while True:
-        wanted = {run: None for own in courses for course in own for run in course.wanted()}
+        wanted = {run: [] for own in courses for course in own for run in course.wanted()}
         if wanted.keys() <= trials.keys():
             return courses
-        # The longest first, so that no core is left with one of them at the end.
-        ordered = sorted(wanted, key=lambda run: run.lesson.grades[0].easy)
-        runs = run_sweep([_sweep(entrant, run) for run in ordered], out, **execution)
-        for run, swept in zip(ordered, runs, strict=True):
-            if swept.status not in ("done", "diverged"):
-                raise RunError(f"{swept.run_dir} failed, so there is no card: {swept.error}")
-            trials[run] = trials.get(run) or Trial.read(swept.run_dir, run.lesson)
+        for run, folder in _finish(entrant, wanted, out, execution).items():
+            trials[run] = trials.get(run) or Trial.read(folder, run.lesson)
 
 
-def _sweep(entrant: Entrant, run: Wanted) -> Sweep:
+def analyse(
+    entrant: Entrant, courses: Sequence[Course], out: Path, **execution: Any
+) -> dict[str, Path]:
+    """One more round, which opens each skill's best model. It gives those runs' folders."""
+    best = {course.skill: run for course in courses if (run := course.worth_reading())}
+    # The sweep's list of runs is that of its last round, so the finished ones are named too.
+    wanted = {run: [] for course in courses for run in course.wanted()}
+    wanted |= {run: [skill.analysis] for skill, run in best.items()}
+    folders = _finish(entrant, wanted, out, execution)
+    return {skill.name: folders[run] for skill, run in best.items()}
+
+
+def _finish(
+    entrant: Entrant, analyses: Mapping[Wanted, list[str]], out: Path, execution: Mapping[str, Any]
+) -> dict[Wanted, Path]:
+    """Bring each run to its end, with the analyses that it names."""
+    # The longest first, so that no core is left with one of them at the end.
+    ordered = sorted(analyses, key=lambda run: not run.lesson.scored)
+    runs = run_sweep([_sweep(entrant, run, analyses[run]) for run in ordered], out, **execution)
+    for swept in runs:
+        if swept.status not in ("done", "diverged"):
+            raise RunError(f"{swept.run_dir} failed, so there is no card: {swept.error}")
+    return {run: swept.run_dir for run, swept in zip(ordered, runs, strict=True)}
+
+
+def _sweep(entrant: Entrant, run: Wanted, analyses: list[str]) -> Sweep:
     lesson = run.lesson
     return Sweep(
         layers=[entrant.layer],
@@ -131,4 +159,5 @@ def _sweep(entrant: Entrant, run: Wanted) -> Sweep:
         stop_at=lesson.stop_at,
         eval_size=None if lesson.goes_beyond else 4096,
         eval_options=lesson.scored,
+        analyze=analyses,
     )

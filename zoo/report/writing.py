@@ -3,7 +3,6 @@
 import base64
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +54,7 @@ def publish(
         write_atomically(out / f"{slug(name)}.pdf", render(figure, "pdf"))
     write_atomically(out / "results.csv", tidy_csv(groups))
     write_atomically(out / "results.md", "\n".join(table.markdown() for table in tables))
-    page = template("zoo.report", "page.html").render(
+    page = template("report/page.html").render(
         title=title,
         tables=tables,
         problems=[f"{g.label()} on {g.task}: {text}" for g in groups for text in g.own_problems],
@@ -86,10 +85,11 @@ def _analyses(group: Group) -> list[dict[str, Any]]:
     return entries
 
 
-def template(package: str, name: str) -> jinja2.Template:
-    """A package's page, in which whatever is filled in stays text."""
-    source = resources.files(package).joinpath(name).read_text(encoding="utf-8")
-    return jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
+def template(path: str) -> jinja2.Template:
+    """A page of this package, in which whatever is filled in stays text."""
+    loader = jinja2.PackageLoader("zoo", "")
+    pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    return pages.get_template(path)
 
 
 def encode(image: bytes) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from zoo.hooks import Prunable, Shrinkable
-from zoo.model import on_device, spectral_radius
+from zoo.model import spectral_radius
 from zoo.recipe import Stage
 from zoo.task import Task, is_finite, sequence_length
 from zoo.training.batches import draw, key_for
@@ -83,7 +83,7 @@ def _log(seed: Progress, steps: int) -> Progress:
     row = {"seed": seed.seed, "step": seed.step, "loss": loss}
     if not all(np.isfinite(np.asarray(weight)).all() for weight in weights):
         tally = tally._replace(diverged_at=np.asarray(seed.step, np.int32))
-    elif (radius := spectral_radius(on_device(model))) is not None:
+    elif (radius := spectral_radius(model)) is not None:
         row["spectral_radius"] = radius
     state = seed.state._replace(
         tally=tally._replace(loss_sum=np.zeros((), np.float32), unscored=np.zeros((), np.int32))

@@ -50,7 +50,9 @@ class FirstOrder:
 
     def __call__(self, states: Sequence[TrainState], start: int, stop: int) -> list[TrainState]:
         span = Span(*(np.asarray(step, np.int32) for step in (self.origin, start, stop)))
-        state = self.run(self._gather(states), self.task, self.key, span, *self.rule)
+        # The call itself moves host arrays to one device several times faster than `device_put`.
+        state = states[0] if self.count == 1 else self._gather(states)
+        state = self.run(state, self.task, self.key, span, *self.rule)
         arrays, rest = eqx.partition(state, eqx.is_array)
         arrays = jax.device_get(arrays)
         if self.count == 1:

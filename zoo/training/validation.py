@@ -70,7 +70,7 @@ class Watcher:
                 break
 
     def scores(self, model: SequenceModel) -> Scores:
-        return score_batches(on_device(model), self.task, self.batches)[0]
+        return score_batches(model, self.task, self.batches)[0]
 
     def confirms(self, target: Target, model: SequenceModel, scores: Scores) -> bool:
         """Whether a target that the small sample meets also holds, with a margin, on a larger one.
