@@ -71,6 +71,7 @@ def analyze(
     with job.settings():
         document = {
             "model": job.model.name,
+            "pattern": pattern_of(record),
             "task": job.task.name,
             "recipe": job.recipe.name,
             "method": job.recipe.label,

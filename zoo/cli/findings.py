@@ -9,7 +9,8 @@ from zoo.cli.display import print_table
 
 def print_analysis(document: dict[str, Any]) -> None:
     seeds = document["seeds"]
-    print(f"{document['model']} on {document['task']}, recipe {document['method']}")
+    model = document["pattern"] or document["model"]
+    print(f"{model} on {document['task']}, recipe {document['method']}")
     if document["guided"]:
         print(
             "This recipe steers towards a small network. It shows what the network can learn, "

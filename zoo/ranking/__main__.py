@@ -10,7 +10,6 @@ from zoo.ranking import figures, leaderboard, references, suite
 from zoo.ranking.entrant import Entrant
 from zoo.ranking.speed import relative_speed
 from zoo.ranking.training import train_suite
-from zoo.registry import LAYERS, OURS
 from zoo.runs.directory import slug
 from zoo.runs.files import to_json, write_atomically
 from zoo.style import save
@@ -31,8 +30,7 @@ def make_row(label: str, entrant: Entrant, runs: Path, workers: int | None) -> r
 
 
 def main() -> None:
-    built_in = [(name, {}) for name in LAYERS.names() if LAYERS.get(name).package == OURS]
-    layers = {references.label(*x): x for x in (*built_in, *references.BEYOND_THE_BUILT_IN)}
+    layers = references.layers()
     parser = argparse.ArgumentParser("python -m zoo.ranking", description=__doc__)
     parser.add_argument("labels", nargs="*", metavar="LABEL", help="by default, the missing rows")
     parser.add_argument("--runs", type=Path, default=Path("runs/reference"))

@@ -9,10 +9,11 @@ from typing import Any
 from zoo.ranking import suite
 from zoo.ranking.entrant import Size
 from zoo.ranking.scores import SkillResult
+from zoo.registry import LAYERS, OURS
 
 FOLDER = Path(__file__).with_name("reference")
 
-BEYOND_THE_BUILT_IN: tuple[tuple[str, dict[str, Any]], ...] = (
+_BEYOND_THE_BUILT_IN: tuple[tuple[str, dict[str, Any]], ...] = (
     ("deltanet", {"negative": True}),
     ("deltaproduct", {"negative": True, "conv_size": 0}),
     ("mamba", {"negative": True}),
@@ -24,6 +25,12 @@ BEYOND_THE_BUILT_IN: tuple[tuple[str, dict[str, Any]], ...] = (
 def label(name: str, options: Mapping[str, Any]) -> str:
     """A layer and its options, as the command line takes them."""
     return " -m ".join([name, *(f"{key}={str(value).lower()}" for key, value in options.items())])
+
+
+def layers() -> dict[str, tuple[str, dict[str, Any]]]:
+    """By its label, the pattern and options of each layer that is to have a row."""
+    built_in = [(name, {}) for name in LAYERS.names() if LAYERS.get(name).package == OURS]
+    return {label(*layer): layer for layer in (*built_in, *_BEYOND_THE_BUILT_IN)}
 
 
 @dataclass(frozen=True)

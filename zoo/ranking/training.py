@@ -70,7 +70,7 @@ class Course:
         return [self.trials[Wanted(lesson, self.best(), seed)] for seed in self.seeds]
 
     def worth_reading(self) -> Wanted | None:
-        """The best seed's run of the first lesson, if it has learned enough to have an algorithm."""
+        """The best seed's run of the first lesson, if it has learned enough to be read."""
         runs = [Wanted(self.lessons[0], self.best(), seed) for seed in self.seeds]
         best = max(runs, key=lambda run: (self.trials[run].validation, self.trials[run].trained))
         return best if self.trials[best].trained >= _WORTH_READING else None

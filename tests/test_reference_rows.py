@@ -1,0 +1,62 @@
+"""The results that ship with `zoo rank`: their suite, their page, and what is established."""
+
+from pathlib import Path
+from statistics import median
+
+import pytest
+
+from zoo.experiments.grid import expand
+from zoo.ranking import leaderboard, references, suite
+from zoo.ranking.entrant import Entrant, _inner_parameters
+from zoo.ranking.training import Wanted, _sweep
+from zoo.training.identity import digest
+
+ROWS = {row.label: row for row in references.shipped()}
+
+
+def typical(label, skill, grade):
+    return median(ROWS[label].whole[skill].grades[grade])
+
+
+def test_the_suite_changes_only_with_its_version():
+    """A run's identity covers the recipe too. After a change, raise VERSION and make the rows."""
+    entrant = Entrant.of("lstm", {})
+    lessons = [lesson for skill in suite.SKILLS for lesson in skill.lessons]
+    points = [expand(_sweep(entrant, Wanted(lesson, 0.01, 0), []))[0] for lesson in lessons]
+    settings = [suite.RATES, suite.SEEDS, suite.SEARCHING_SEEDS, suite.PARAMETERS, repr(lessons)]
+    frozen = digest([settings, [point.record["identity"] for point in points]])
+    assert (suite.VERSION, frozen[:12]) == (1, "2a64ca663535")
+
+
+@pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
+def test_a_row_is_whole_and_of_the_size_that_its_layer_has_today(row):
+    for results, quick, seeds in ((row.whole, False, suite.SEEDS), (row.quick, True, 1)):
+        for skill in suite.SKILLS:
+            counts = {label: len(scores) for label, scores in results[skill.name].grades.items()}
+            assert counts == {grade.label: seeds for grade in skill.grades(quick)}
+    name, options = references.layers()[row.label]
+    entrant = Entrant(name, name, options, row.size)
+    assert _inner_parameters(entrant.job().outline()[0]) == row.size.parameters
+
+
+def test_the_page_is_drawn_from_the_data():
+    page = (Path(__file__).parents[1] / "docs/leaderboard.md").read_text(encoding="utf-8")
+    assert leaderboard.redrawn(page, list(ROWS.values())) == page
+
+
+@pytest.mark.parametrize("label", ["attention", "deltanet", "mamba", "mamba2"])
+def test_these_solve_small_recall(label):
+    assert typical(label, "recall", "3 pairs") >= suite.SOLVED
+
+
+@pytest.mark.parametrize("skill", ["parity", "group"])
+def test_an_lstm_tracks_a_state_at_length_and_positive_eigenvalues_do_not(skill):
+    assert typical("lstm", skill, "length 256") >= suite.SOLVED
+    for label in ("attention", "deltanet", "gated-deltanet", "mamba", "mamba2"):
+        assert max(ROWS[label].whole[skill].grades["length 256"]) < 0.1
+
+
+@pytest.mark.parametrize("name", ["deltanet", "mamba"])
+def test_negative_eigenvalues_mend_parity(name):
+    mended = ROWS[references.label(name, {"negative": True})].whole["parity"]
+    assert ROWS[name].whole["parity"].is_behind(mended)
