@@ -15,7 +15,7 @@ FOLDER = Path(__file__).with_name("reference")
 
 _BEYOND_THE_BUILT_IN: tuple[tuple[str, dict[str, Any]], ...] = (
     ("deltanet", {"negative": True}),
-    ("deltaproduct", {"negative": True, "conv_size": 0}),
+    ("deltaproduct", {"conv_size": 0, "gated": False}),
     ("mamba", {"negative": True}),
     ("mamba+attention", {}),
     ("gated-deltanet+attention", {}),
