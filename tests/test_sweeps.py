@@ -203,3 +203,17 @@ def test_the_rate_is_chosen_at_the_training_setting_and_both_are_reported(tmp_pa
         (True, 0.02, False),
         (False, 0.02, False),
     ]
+
+
+def test_a_sweep_runs_only_the_analyses_that_it_names():
+    def made(analyze):
+        (run,) = run_sweep(replace(TWO_SEEDS, seeds=1, analyze=analyze), "out")
+        stored = run.run_dir / "analysis/analysis.json"
+        (seed,) = json.loads(stored.read_text())["seeds"]
+        return {*seed["words"], *seed["skipped"]}, stored.stat().st_mtime_ns
+
+    first = made(["automaton"])
+    assert first[0] == {"automaton"} and made(["Automaton"]) == first
+    assert made(["algorithm"])[0] == {"algorithm"}
+    with pytest.raises(zoo.ZooError, match="Did you mean 'automaton'"):
+        made(["automatom"])

@@ -55,7 +55,8 @@ class Trial:
             for g in lesson.grades
         }
         losses = [row["loss"] for row in run.read_metrics()]
-        improving = trained < SOLVED and _late_gain(losses) > _IMPROVEMENT * trivial["loss"]
+        unsolved = (trained if lesson.goes_beyond else whole) < SOLVED
+        improving = unsolved and _late_gain(losses) > _IMPROVEMENT * trivial["loss"]
         return cls(
             run_dir, grades, trained, _score(result["validation"], trivial), False, improving, curve
         )
