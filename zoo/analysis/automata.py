@@ -162,14 +162,15 @@ def _words(found: Extraction) -> str:
     outcome = "proved equal to the task's"
     if found.counterexample:
         outcome = f"not the task's: it and the network both err on {_spelled(found.counterexample)}"
-    keeps = f"on every input tried, up to length {found.tested_to_length}"
+    runs, keeps = "It runs", f"on every input tried, up to length {found.tested_to_length}"
     if found.stray:
+        runs = "On the task's examples it runs"
         keeps = (
             f"on {KEPT:.0%} of random inputs up to length {found.holds_to_length}, and the "
             f"shortest input found on which it strays has {len(found.stray)} tokens"
         )
     return (
-        f"It runs a machine of {found.states} state{'s' * (found.states > 1)}, which is {outcome}. "
+        f"{runs} a machine of {found.states} state{'s' * (found.states > 1)}, which is {outcome}. "
         f"The network keeps to that machine {keeps}. The comparison is about the extracted "
         f"machine, which was only tested against the network, on {found.tested_positions:,} tokens."
     )

@@ -162,7 +162,7 @@ def expand(sweep: Sweep) -> list[Point]:
     if len(axes["kernels"]) > 1:
         raise ZooError("'kernels' takes one value, since runs that differ only there are the same.")
     if isinstance(sweep.analyze, list | tuple):
-        analyze = [ANALYSES.get(name).name for name in sweep.analyze]
+        analyze = [ANALYSES.get(str(name)).name for name in sweep.analyze]
     else:
         analyze = convert("analyze", sweep.analyze, bool)
     sources = [(model, {}) for model in models] + [with_layer(None, x, {}) for x in layers]
