@@ -205,9 +205,9 @@ def test_the_rate_is_chosen_at_the_training_setting_and_both_are_reported(tmp_pa
     ]
 
 
-def test_a_sweep_runs_only_the_analyses_that_it_names():
+def test_a_sweep_runs_only_the_analyses_that_it_names(tmp_path):
     def made(analyze):
-        (run,) = run_sweep(replace(TWO_SEEDS, seeds=1, analyze=analyze), "out")
+        (run,) = run_sweep(replace(TWO_SEEDS, seeds=1, analyze=analyze), tmp_path)
         stored = run.run_dir / "analysis/analysis.json"
         (seed,) = json.loads(stored.read_text())["seeds"]
         return {*seed["words"], *seed["skipped"]}, stored.stat().st_mtime_ns

@@ -161,10 +161,8 @@ def _compare(
         "output_r2": on_outputs,
         "projected": projection is not None,
     }
-    opening, caveat = (
-        "Its learning rule is" if named else "No learning rule fits. The nearest is",
-        "",
-    )
+    opening = "Its learning rule is" if named else "No learning rule fits. The nearest is"
+    caveat = ""
     if projection is not None:
         opening = "On noiseless examples it acts as"
         caveat = " Off those it fits no rule, so this shows what it computes and not how."

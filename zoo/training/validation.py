@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from zoo.errors import ZooError
-from zoo.model import SequenceModel, on_device
+from zoo.model import SequenceModel
 from zoo.task import Objective, Task, is_finite
 from zoo.training.batches import held_out, key_for
 from zoo.training.scoring import Scores, held_out_size, score_batches
@@ -81,7 +81,7 @@ class Watcher:
             return False
         positions = min(_CONFIRMING_POSITIONS, held_out_size(self.task))
         batches = held_out(self.task, self.key, "validation", positions)
-        larger = score_batches(on_device(model), self.task, batches)[0]
+        larger = score_batches(model, self.task, batches)[0]
         return target.is_met(larger, self.task.objective, margin=2)
 
 
