@@ -52,7 +52,7 @@ def test_these_solve_small_recall(label):
 @pytest.mark.parametrize("skill", ["parity", "group"])
 def test_an_lstm_tracks_a_state_at_length_and_positive_eigenvalues_do_not(skill):
     assert typical("lstm", skill, "length 256") >= suite.SOLVED
-    for label in ("attention", "deltanet", "gated-deltanet", "mamba", "mamba2"):
+    for label in ("attention", "linear-attention", "deltanet", "gated-deltanet", "mamba", "mamba2"):
         assert max(ROWS[label].whole[skill].grades["length 256"]) < 0.1
 
 
