@@ -43,7 +43,7 @@ class SkillResult:
 
     @property
     def spread(self) -> tuple[float, float]:
-        """Where the score of as many fresh seeds lands 19 times in 20, by Student's t."""
+        """Where as many fresh seeds at this rate score 19 times in 20, by Student's t."""
         count, reach = len(self.seeds), _ONE_SEED_SPREAD
         if count > 1:
             reach = float(stdtrit(count - 1, 0.975)) * stdev(self.seeds) * math.sqrt(2 / count)
