@@ -6,14 +6,18 @@ BENCH_VENV ?= .venv-bench
 PEERS ?= torch transformers discretax
 PLUGINS = plugins/zoo-mingru plugins/zoo-parity
 KERNELS = plugins/zoo-kernels
+PYTEST = $(VENV)/bin/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: run test lint bench gpu-check
+.PHONY: run test test-all lint bench gpu-check
 
 run: $(VENV)/.installed $(VENV)/.kernels
 	$(VENV)/bin/zoo train --model lru-inout --task icl-regression
 
 test: $(VENV)/.installed-dev $(VENV)/.kernels
-	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow and not exhaustive" $(ARGS)
+
+test-all: $(VENV)/.installed-dev $(VENV)/.kernels
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .

@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 from importlib.metadata import version
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -19,6 +20,9 @@ os.environ.setdefault(
     + " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10."),
 )
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Compiled code is kept between runs, and shared by the workers and the processes that tests start.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 import jax
 
@@ -37,14 +41,8 @@ import zoo.training.steps  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)
-def compilation_cache(tmp_path_factory):
-    """One cache for the processes that tests start, one for this, and none in the user's home."""
-    base = tmp_path_factory.getbasetemp()
-    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
-    os.environ["XDG_CACHE_HOME"] = str(shared)
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(shared / "compiled")
-    jax.config.update("jax_compilation_cache_dir", str(base / "compiled-here"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+def no_cache_in_the_users_home(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.getbasetemp())
 
 
 @pytest.fixture(autouse=True)

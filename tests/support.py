@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import zoo
 from zoo.registry import MODELS, TASKS
@@ -18,6 +19,18 @@ BUILT_IN = [n for n in zoo.list_models() if MODELS.get(n).package == "gated-rnn-
 BUILT_IN_TASKS = [n for n in zoo.list_tasks() if TASKS.get(n).package == "gated-rnn-zoo"]
 ZOO = [sys.executable, "-m", "zoo.cli"]
 TINY = ["--model", "gated-rnn", "-m", "hidden_size=4", "--task", "icl-regression"]
+
+
+def tiered(cases, quick):
+    """Parameters for a test: the cases in `quick` run in `make test`, and the rest are slow."""
+    assert all(case in cases for case in quick)
+    return [
+        pytest.param(
+            *(case if isinstance(case, tuple) else [case]),
+            marks=() if case in quick else pytest.mark.slow,
+        )
+        for case in cases
+    ]
 
 
 def small(name):
