@@ -10,7 +10,7 @@ import pytest
 from support import Leaky, RunningSum, strict_json
 
 import zoo
-from zoo.registry import MODELS, TASKS
+from zoo.registry import LAYERS, MODELS, TASKS
 from zoo.testing import run_checks
 
 
@@ -70,7 +70,103 @@ def complex_model(in_size, out_size, *, key):
     ],
 )
 def test_a_faulty_model(factory, check, words):
-    assert words in run_checks(MODELS.get(factory), {})[check]
+    assert words in run_checks(MODELS.get(factory), {}, lengths=[13])[check]
+
+
+def gated_sum(recur):
+    """The README's layer, around another recurrence."""
+
+    class GatedSum(zoo.SequenceModel):
+        project: zoo.layers.Linear
+        gate: jax.Array
+
+        def __init__(self, width, *, key):
+            self.project = zoo.layers.Linear(width, 2 * width, key=key, use_bias=True)
+            self.gate = jnp.full((1, width), -10.0)
+
+        def init_state(self):
+            return jnp.zeros(self.project.weight.shape[1])
+
+        def scan(self, state, xs):
+            gate, value = jnp.split(self.project(xs), 2, axis=1)
+            keep = jax.nn.sigmoid(gate)
+            ahead = jnp.roll(xs, -1, 0)
+            return recur(keep, (1 - keep) * value, state, ahead, jax.nn.sigmoid(self.gate))
+
+    return GatedSum
+
+
+def peeking(amount):
+    def recur(keep, inputs, state, ahead, gate):
+        state, ys = zoo.ops.linear_recurrence(keep, inputs, state)
+        return state, ys + amount(jnp.arange(len(ys))[:, None], gate) * ahead
+
+    return recur
+
+
+def forgetting(keep, inputs, state, *_):
+    starts = (jnp.arange(len(keep)) % 32 == 0) & (jnp.arange(len(keep)) > 0)
+    return zoo.ops.linear_recurrence(jnp.where(starts[:, None], 0, keep), inputs, state)
+
+
+def chunks_from_zero(keep, inputs, state, *_):
+    return zoo.ops.linear_recurrence(keep, inputs, state * (len(keep) < 32))
+
+
+def losing_the_last_state(keep, inputs, state, *_):
+    state, ys = zoo.ops.linear_recurrence(keep, inputs, state)
+    return ys[63] if len(ys) > 64 else state, ys
+
+
+def dividing(keep, inputs, state, *_):
+    decays = jnp.cumprod(keep, 0)
+    ys = decays * (state[None] + jnp.cumsum(inputs / decays, 0))
+    return ys[-1], ys
+
+
+@pytest.mark.parametrize(
+    ("recur", "check", "words"),
+    [
+        (peeking(lambda at, gate: gate), "causality", "at length 13"),
+        (peeking(lambda at, _: at > 16), "causality", "at length 64"),
+        (peeking(lambda at, _: len(at) % 4 == 0), "causality", "at length 64"),
+        (forgetting, "split scans", "from position 32 on"),
+        (chunks_from_zero, "split scans", "one scan of 64 positions"),
+        (losing_the_last_state, "split scans", "131 positions ends in another state"),
+        (dividing, "finite outputs", "is not finite"),
+    ],
+)
+def test_a_fault_that_a_short_sequence_or_a_shut_gate_hides(recur, check, words, monkeypatch):
+    checks = zoo.testing._ModelChecks.checks
+    monkeypatch.setattr(
+        zoo.testing._ModelChecks,
+        "checks",
+        lambda self: {k: v for k, v in checks(self).items() if k in ("shapes under jit", check)},
+    )
+    assert words in run_checks(LAYERS.get(gated_sum(recur)), {}, (4,))[check]
+
+
+def test_a_frozen_mask_and_a_small_cache_are_no_faults():
+    class Masked(Leaky):
+        mask: jax.Array = zoo.frozen_field()
+
+        def __init__(self, in_size, out_size, *, key):
+            Leaky.__init__(self, in_size, out_size, key=key)
+            self.mask = jnp.zeros(())
+
+        def scan(self, state, xs):
+            return Leaky.scan(self, state, xs + self.mask * xs[::-1])
+
+    assert not any(run_checks(MODELS.get(Masked), {}, lengths=[9]).values())
+    assert not any(run_checks(LAYERS.get("attention"), {"capacity": 12}, lengths=[20]).values())
+
+
+@pytest.mark.parametrize(
+    "arguments", ["lstm -m hidden_size=100000", "--layer deltanet -m conv_size=1000000000"]
+)
+def test_a_size_past_the_memory_is_refused(cli, arguments):
+    done = cli("check", *arguments.split())
+    assert done.status == 2 and "limit" in done.err
 
 
 def with_example(change, **members):

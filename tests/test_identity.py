@@ -1,20 +1,24 @@
 """A result belongs to the settings and the code that made it."""
 
-import functools
 import shutil
 import sys
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
-from support import Leaky, strict_json
+from support import TINY, Leaky, strict_json
 
 import zoo
+import zoo_tasks
+from zoo import loading, provenance
 from zoo.api import plan
 from zoo.experiments import Sweep, run_sweep
 from zoo.experiments.sweeping import Sweeper
 from zoo.registry import MODELS
 from zoo.report.collect import collect
+from zoo.runs.directory import RunDirectory
 from zoo.training.storage import job_to_json
 
 STORED = Path(__file__).parent / "stored" / "format-1-sweep"
@@ -74,12 +78,10 @@ def test_an_edit_to_a_file_or_to_what_it_imports_trains_anew(
 
 
 def test_where_the_code_is_and_how_it_is_spelled_make_no_difference(files):
-    from mine import Mine
-
     Path("copy").mkdir()
     for name in ("mine.py", "helper.py"):
         shutil.copy(name, "copy")
-    spellings = (Mine, "mine:Mine", "mine.py:Mine", "copy/mine.py:Mine")
+    spellings = ("mine:Mine", "mine.py:Mine", "copy/mine.py:Mine")
     assert len({identity(model) for model in spellings}) == 1
     edit("copy/helper.py", new="3.25")
     assert identity("copy/mine.py:Mine") != identity("mine.py:Mine")
@@ -94,50 +96,69 @@ def test_an_import_inside_a_function_counts(files):
     assert identity("mine.py:Mine") != before
 
 
-def test_a_class_imported_before_its_file_was_edited_is_not_taken_for_the_new_one(files):
-    from mine import Mine
+def test_code_in_memory_is_never_reused_but_is_one_version_within_a_sweep(tmp_path):
+    class Mine(Leaky):
+        settings = {"gain": 1.0}  # noqa: RUF012
 
-    edit("mine.py", "GAIN *", "GAIN * 2 *")
-    assert identity(Mine) != identity("mine.py:Mine")
+        def scan(self, state, xs):
+            return Leaky.scan(self, state, self.settings["gain"] * xs)
+
+    sweep = Sweep(Mine, "icl-regression", steps=2, optimizer="sgd", lr=[1e-3, 1e-4], eval_size=64)
+    first = run_sweep(sweep, tmp_path)
+    assert len({group.settings["code_digest"] for group in collect(tmp_path)}) == 1
+    Mine.settings["gain"] = 2.0
+    again = run_sweep(sweep, tmp_path, dry_run=True)
+    assert [run.status for run in first + again] == ["done", "done", "new", "new"]
+    zoo.register_model("named", Leaky)
+    assert identity("named") != identity("named")
 
 
-def test_a_notebook_cell_counts_by_what_it_defines():
-    def cell(gain, method="self.nu"):
-        names = {"__name__": "__main__", "Leaky": Leaky, "GAIN": gain}
-        exec(f"class Mine(Leaky):\n def init_state(self): return GAIN * {method}", names)
-        return identity(names["Mine"])
-
-    assert cell(0) == cell(0) and len({cell(0), cell(1), cell(0, "self.nu ** 2")}) == 3
-    bound = [functools.partial(Leaky, hidden_size=size) for size in (2, 3)]
-    names = [zoo.register_model("same", f, replace=True) and identity("same") for f in bound]
-    assert names[0] != names[1]
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    """A copy of this project's source, which its digest then reads."""
+    copies = {
+        package.__name__: shutil.copytree(
+            Path(package.__file__).parent, tmp_path / package.__name__
+        )
+        for package in (zoo, zoo_tasks)
+    }
+    monkeypatch.setattr(
+        provenance, "find_spec", lambda name: SimpleNamespace(origin=copies[name] / "__init__.py")
+    )
+    return tmp_path
 
 
 @pytest.mark.parametrize(
-    ("old", "new"),
+    ("file", "counts"),
     [
-        ("2 * x", "3 * x"),
-        ("jax.numpy.tanh", "jax.nn.relu"),
-        ("[0.5]", "[0.9]"),
-        ("a=1", "a=2"),
-        ("key(0)", "key(1)"),
+        ("zoo/layers/gla.py", True),
+        ("zoo/training/soap.py", True),
+        ("zoo_tasks/mqar.py", True),
+        ("zoo/cli/runs.py", False),
     ],
 )
-def test_a_script_counts_by_every_kind_of_thing_that_its_model_uses(old, new):
-    script = """
-import argparse, jax
-double, ACT, DECAYS = jax.jit(lambda x: 2 * x), jax.numpy.tanh, [0.5]
-args, KEY, calls = argparse.Namespace(a=1), jax.random.key(0), []
-class Mine(Leaky):
-    def init_state(self): return double(ACT(DECAYS[0] * args.a * jax.random.normal(KEY)))
-    def count(self): calls.append(1)
-"""
+def test_an_edit_to_built_in_code_changes_every_identity(library, monkeypatch, file, counts):
+    before = identity("gla", "mqar")
+    assert provenance.library_digest() == provenance.LIBRARY
+    edit(library / file, "import", "import ")
+    if counts:
+        with pytest.raises(zoo.ZooError, match="Restart Python"):
+            run_sweep(Sweep("gla", "mqar"), library / "sweep", dry_run=True)
+    monkeypatch.setattr("zoo.training.storage.LIBRARY", provenance.library_digest())
+    assert (identity("gla", "mqar") != before) is counts
 
-    def run(text):
-        exec(text, names := {"__name__": "__main__", "Leaky": Leaky})
-        return identity(names["Mine"])
 
-    assert run(script) == run(script + "calls.append(1)") != run(script.replace(old, new))
+def test_a_run_that_two_versions_of_the_library_trained_is_neithers(cli, monkeypatch):
+    assert cli("train", *TINY, "--steps", 2, "--out", "run").status == 0
+    max(Path("run/checkpoints/seed-0").iterdir()).unlink()
+    before = RunDirectory("run").read()
+    monkeypatch.setattr("zoo.api.session.LIBRARY", "newer")
+    with loading.pinned():
+        assert "files changed during this sweep" in cli("resume", "run").err
+    assert cli("resume", "run").status == 0
+    after = RunDirectory("run").read()
+    assert after["library"] not in (before["library"], "newer")
+    assert after["identity"] != before["identity"]
 
 
 def test_a_sweep_scores_with_the_code_that_it_trained(files, in_this_process, monkeypatch):
@@ -187,15 +208,10 @@ def test_a_new_option_at_its_default_changes_no_identity(monkeypatch):
     assert identity("lstm", model_options={"layers": 2, "novel": 2}) != before
 
 
-def test_after_an_edit_eval_warns_resume_refuses_and_reports_keep_the_two_apart(cli, files):
+def test_after_an_edit_resume_refuses_and_reports_keep_the_two_apart(cli, files):
     code = ("--model", "mine.py:Mine")
     assert cli("train", *code, *BRIEF, "--out", "runs/a").status == 0
-    assert "Warning" not in cli("eval", "runs/a", *code).err
     edit("helper.py")
-    done = cli("eval", "runs/a", *code)
-    assert done.status == 0 and "Warning: helper.py changed" in done.err
-    with pytest.warns(UserWarning, match="helper.py changed"):
-        zoo.load("runs/a", model="mine.py:Mine")
     assert cli("train", *code, *BRIEF, "--seed", 1, "--out", "runs/b").status == 0
     assert len({group.label() for group in collect(Path("runs"))}) == 2
     max(Path("runs/a/checkpoints/seed-0").iterdir()).unlink()
@@ -218,22 +234,41 @@ def test_an_edit_while_a_sweep_runs_is_refused_by_a_new_worker_alone(files):
     assert "helper.py changed" in runs[2].error
 
 
-def test_a_sweep_begun_in_format_1_is_reused_and_pooled_with_new_seeds(cli, files, in_this_process):
-    command = ("sweep", "grid.toml", "--out", "sweep")
-    done = cli(*command)
-    assert done.status == 0 and not in_this_process and "do not record helper.py" in done.err
-    assert cli(*command, "--seeds", 3).out.count(" 3/3 ") == 2 and len(in_this_process) == 2
-    edit("helper.py")
-    assert cli(*command, "--seeds", 1).status == 0
-    assert [Path(order.run_dir).name[:4] for order in in_this_process[2:]] == ["Mine"]
+def test_a_sweep_of_an_earlier_release_trains_anew_and_its_runs_stay(cli, files):
+    done = cli("sweep", "grid.toml", "--out", "sweep", "--dry-run", "--json")
+    assert [run["status"] for run in strict_json(done.out)["runs"]] == ["new"] * 4
+    assert len(collect(Path("sweep"))) == 2
 
 
-def test_a_format_1_run_of_an_edited_file_is_not_reused(cli, files):
-    edit("mine.py", "GAIN *", "GAIN * 2 *")
-    runs = strict_json(cli("sweep", "grid.toml", "--out", "sweep", "--dry-run", "--json").out)[
-        "runs"
-    ]
-    assert [run["status"] for run in runs] == ["done", "done", "new", "new"]
+def test_a_run_that_stored_no_outputs_opens_only_with_its_own_files(cli, files):
+    code = ("--model", "mine.py:Mine")
+    assert cli("train", *code, *BRIEF, "--out", "run").status == 0
+    run = RunDirectory("run")
+    run.write({name: value for name, value in run.read().items() if name != "library"})
+    assert cli("eval", "run", *code).status == 0
+    edit("helper.py", "1.0", "1.00")
+    done = cli("eval", "run", *code)
+    assert done.status == 2 and "helper.py changed" in done.err and "no outputs" in done.err
+
+
+def test_a_run_with_its_own_data_moves_with_its_project(cli, monkeypatch, tmp_path):
+    Path("project/data").mkdir(parents=True)
+    monkeypatch.chdir("project")
+    inputs, targets = np.random.default_rng(0).normal(size=(2, 60, 4, 2))
+    np.savez("data/mine.npz", inputs=inputs, targets=targets)
+    job = ("--model", "support:Leaky", "--task", "arrays", "-t", "path=data/mine.npz", *BRIEF[2:])
+    (trained,) = strict_json(cli("train", *job, "--out", "runs/a", "--json").out)["seeds"]
+    monkeypatch.chdir(tmp_path)
+    Path("project").rename("moved")
+    opening = ("moved/runs/a", "--model", "support:Leaky")
+    done = cli("eval", *opening, "--json")
+    assert strict_json(done.out)["seeds"][0]["eval"] == trained["eval"] and "chang" not in done.err
+    assert cli("resume", *opening, "--steps", 4).status == 0
+    np.savez("moved/data/mine.npz", inputs=inputs, targets=-targets)
+    assert "mine.npz, is missing" in cli("eval", *opening).err
+    Path("moved").rename("project")
+    done = cli("eval", "project/runs/a", *opening[1:])
+    assert done.status == 2 and "mine.npz changed" in done.err
 
 
 def test_a_format_1_sweep_accounts_for_a_deleted_run(cli, files):

@@ -40,6 +40,9 @@ class Mine(zoo.SequenceModel):
 """
 
 
+FORGETS = "ys * (1 + (len(xs) == 48))"
+
+
 def write_layer(output="ys"):
     Path("mine.py").write_text(LAYER.replace("OUTPUT", output))
     return "mine.py:Mine"
@@ -142,7 +145,7 @@ def test_fresh_seeds_land_within_the_spread_19_times_in_20():
 def test_the_spread_reaches_down_to_a_rate_that_other_seeds_might_choose(lr, other, low):
     search = {"lr": lr, "searched": {f"{lr:g}": [0.8, 0.8], "0.03": other}}
     assert result(0.7, 0.7, **search).spread == pytest.approx((low, 0.71))
-    assert result(0.7, **search).spread == pytest.approx((0.65, 0.75))
+    assert result(0.7, **search).spread is None
 
 
 def test_a_fresh_search_lands_within_the_spread_where_seeds_either_solve_or_fail():
@@ -160,10 +163,11 @@ def test_a_fresh_search_lands_within_the_spread_where_seeds_either_solve_or_fail
     assert coverage(results) > 0.85 > coverage(unrivalled)
 
 
-def test_layers_whose_spreads_overlap_tie():
-    others = {"top": result(1, 1), "shaky": result(1, 0.6), "low": result(0.1, 0.1)}
-    ours = result(0.7, 0.7)
-    assert (ours.rank(others), ours.ties(others)) == (2, ["shaky"])
+def test_places_follow_the_scores_so_that_noise_gains_nothing():
+    rows = {"steady": result(*[0.9] * 5), "noisy": result(1, 1, 0, 0, 0), "same": result(0.401)}
+    ours = result(0.4, 0.4)
+    assert (ours.rank(rows), ours.ties(rows)) == (2, ["noisy", "same"])
+    assert (rows["steady"].rank(rows), rows["noisy"].rank(rows)) == (1, 2)
 
 
 def test_only_a_settled_run_at_an_inner_rate_is_called_a_break():
@@ -203,6 +207,7 @@ def test_sizes_are_matched_without_the_embedding_and_readout(name):
     ("output", "flags", "cause"),
     [
         ("ys[::-1]", (), "fails zoo check, so it is not ranked:\n- causality"),
+        (FORGETS, (), "fails zoo check, so it is not ranked:\n- split scans: one scan of 48"),
         ("ys", ("-m", "ballast=50000"), "cannot be matched in size"),
         ("ys", ("-m", "hidden_size=8"), "the suite sets hidden_size"),
         ("ys", ("-m", "balast=1"), "Did you mean"),
@@ -265,9 +270,21 @@ def test_an_edit_between_rounds_does_not_reach_the_card(cli, tiny_suite):
     assert not card["skills"]["parity"]["diverged"]
 
 
-def test_a_layer_that_diverges_at_every_rate_gets_a_card_that_says_so(cli, tiny_suite):
-    # The checks' sequences are shorter than the task's.
-    done = cli("rank", write_layer("ys * (jnp.nan if len(xs) == 16 else 1)"), "--quick", "--json")
+@pytest.mark.parametrize("length", [16, 256], ids=["in training", "on long inputs"])
+def test_a_layer_that_diverges_at_every_rate_gets_a_card_that_says_so(
+    cli, tiny_suite, monkeypatch, length
+):
+    monkeypatch.setattr(Entrant, "check", lambda _: None)
+    done = cli(
+        "rank", write_layer(f"ys * (jnp.nan if len(xs) == {length} else 1)"), "--quick", "--json"
+    )
     parity = strict_json(done.out)["skills"]["parity"]
     assert done.status == 1 and "diverged at every rate" in done.err + parity["words"]
     assert parity["score"] is parity["rank"] is None and "0.001" in parity["rates"]
+
+
+def test_a_look_ahead_that_the_check_missed_leaves_no_card(cli, tiny_suite, monkeypatch):
+    monkeypatch.setattr(Entrant, "check", lambda _: None)
+    with pytest.raises(zoo.errors.RunError, match=r"there is no card.*not causal"):
+        zoo.rank(write_layer("ys + jnp.roll(xs, -1, 0)"), quick=True, out="out", workers=1)
+    assert not Path("out/card.json").exists()

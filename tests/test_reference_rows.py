@@ -5,12 +5,14 @@ from statistics import median
 
 import pytest
 
+from zoo.experiments import run_sweep
 from zoo.experiments.grid import expand
 from zoo.ranking import leaderboard, references, suite
 from zoo.ranking.entrant import Entrant, _inner_parameters
 from zoo.ranking.search import Wanted
 from zoo.ranking.training import _sweep
-from zoo.training.identity import digest
+from zoo.ranking.trials import Trial
+from zoo.training.identity import digest, identity
 
 ROWS = {row.label: row for row in references.shipped()}
 
@@ -26,7 +28,7 @@ def test_the_suite_changes_only_with_its_version():
     points = [expand(_sweep(entrant, Wanted(lesson, 0.01, 0), []))[0] for lesson in lessons]
     settings = [suite.RATES, suite.SEEDS, suite.SEARCHING_SEEDS, suite.NOISE, suite.DOUBT]
     settings += [suite.PARAMETERS, repr(lessons)]
-    frozen = digest([settings, [point.record["identity"] for point in points]])
+    frozen = digest([settings, [digest(identity(x.record | {"library": None})) for x in points]])
     assert (suite.VERSION, frozen[:12]) == (2, "835824a58946")
 
 
@@ -73,4 +75,25 @@ def test_attention_and_positive_eigenvalues_do_not(skill):
 @pytest.mark.parametrize("name", ["deltanet", "mamba"])
 def test_negative_eigenvalues_mend_parity(name):
     mended = ROWS[references.label(name, {"negative": True})].whole["parity"]
-    assert ROWS[name].whole["parity"].is_behind(mended)
+    assert ROWS[name].whole["parity"].spread[1] < mended.spread[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("label", "skill", "solves"),
+    [
+        ("gru", "parity", True),
+        ("deltanet -m negative=true", "parity", True),
+        ("deltanet", "parity", False),
+        ("deltanet", "recall", True),
+    ],
+)
+def test_todays_code_gives_what_the_rows_say(label, skill, solves, tmp_path):
+    """The tests above read what is stored. This trains a row's first seed again, at its rate."""
+    row, (lesson, *_) = ROWS[label], next(x.lessons for x in suite.SKILLS if x.name == skill)
+    name, options = references.layers()[label]
+    wanted = Wanted(lesson, row.whole[skill].lr, 0)
+    (run,) = run_sweep(_sweep(Entrant(name, name, options, row.size), wanted, []), tmp_path)
+    grade = lesson.grades[0].label
+    for score in (Trial.read(run.run_dir, lesson).grades[grade], typical(label, skill, grade)):
+        assert score > 0.8 if solves else score < 0.2

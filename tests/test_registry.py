@@ -13,6 +13,7 @@ import pytest
 from support import KEY, Leaky, RunningSum, strict_json
 
 import zoo
+from zoo.ranking.entrant import Entrant, Size
 from zoo.registry import LAYERS, MODELS, TASKS, Registry
 
 
@@ -97,6 +98,35 @@ def test_typed_text_becomes_the_annotated_type():
     for name, value in {"count": 1.5, "rate": "nan", "kind": "c", "flag": "maybe"}.items():
         with pytest.raises(zoo.ZooError, match=f"option '{name}'.*{value}"):
             entry.resolve({name: value})
+
+
+def shares_names(width, *, key, dropout: float = 0.5, norm: bool = False, skip: int = 7):
+    return Leaky(width, width, key=key, hidden_size=skip + norm + round(10 * dropout))
+
+
+@pytest.mark.parametrize("name", ["dropout", "norm", "skip"])
+def test_an_option_of_both_the_backbone_and_a_layer_must_say_which(name):
+    zoo.register_layer("mine", shares_names)
+    stack = MODELS.get("stack")
+    with pytest.raises(zoo.ZooError, match=f"Set the layer's as mine.{name}=VALUE"):
+        stack.resolve({"pattern": "mine", name: 0})
+    found = stack.resolve({"pattern": "mine", name: 0, f"mine.{name}": 1})
+    assert (found[name], found[f"mine.{name}"]) == (0, 1)
+
+
+def test_the_suite_leaves_a_layers_options_of_the_backbones_names_alone():
+    zoo.register_layer("mine", shares_names)
+    entrant = Entrant("mine", "mine", {"mine.skip": 2}, Size(2, 8, 0, 0))
+    options = entrant.job().model_options
+    assert [options[f"mine.{name}"] for name in ("dropout", "norm", "skip")] == [0.5, False, 2]
+    assert [options[name] for name in ("dropout", "norm", "skip")] == [0, True, True]
+
+
+def test_an_option_under_two_spellings_or_unknown_to_a_layer_is_named():
+    with pytest.raises(zoo.ZooError, match="'hidden_size' and 'hidden-size' are one option"):
+        MODELS.get("lstm").resolve({"hidden_size": 4, "hidden-size": 8})
+    with pytest.raises(zoo.ZooError, match=r"See: zoo describe stack --layer mamba\+gla$"):
+        MODELS.get("stack").resolve({"pattern": "mamba+gla", "absent": 1})
 
 
 def test_an_entry_point_listed_twice(install):

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -139,6 +140,35 @@ def test_a_full_disk_damages_nothing(cli, straight, tmp_path, monkeypatch):
     assert done.status == 1 and "No space left" in done.err and contents(tmp_path) == before
     assert not list(tmp_path.rglob("*.partial")) and cli("resume", "run").status == 0
     assert final_checkpoints(tmp_path / "run") == final_checkpoints(straight)
+
+
+def test_training_on_keeps_the_finished_result_even_if_it_then_diverges(cli, run, monkeypatch):
+    assert cli("analyze", run, "--only", "baselines").status == 0
+    before = {path.relative_to(run): data for path, data in contents(run).items()}
+    (finished,) = {row["value"] for row in zoo.results(run) if is_the_loss(row)}
+    monkeypatch.setattr("zoo.training.loop._log", diverging)
+    done = cli("resume", run, "--steps", 40)
+    (kept,) = run.glob("earlier/steps-20-*")
+    assert done.status == 1 and f"is kept in {kept}" in done.err
+    assert {path.relative_to(kept): data for path, data in contents(kept).items()} == before
+    assert finished in {row["value"] for row in zoo.results(run) if is_the_loss(row)}
+    assert not (run / "analysis").exists() and cli("eval", kept).status == 0
+
+
+def is_the_loss(row):
+    return (row["predictor"], row["split"], row["metric"]) == ("model", "eval", "loss")
+
+
+def diverging(seed, _steps):
+    tally = seed.state.tally._replace(diverged_at=np.int32(seed.step))
+    return replace(seed, state=seed.state._replace(tally=tally))
+
+
+@pytest.mark.parametrize("name", ["loss-by-position.png", "analysis", "shifted.json", "error.txt"])
+def test_a_run_is_not_made_where_it_could_overwrite_a_file(cli, name):
+    Path(name).write_text("mine")
+    done = cli("train", *TINY, "--out", ".")
+    assert done.status == 2 and name in done.err and Path(name).read_text() == "mine"
 
 
 def test_an_existing_run_is_never_overwritten(cli, run):

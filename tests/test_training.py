@@ -2,6 +2,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 
 import equinox as eqx
 import jax
@@ -13,7 +14,7 @@ from support import KEY, Leaky, RunningSum, assert_close, on_jax, random_model, 
 
 import zoo
 from zoo.api import plan
-from zoo.training import Recipe, Stage, optimizers, steps
+from zoo.training import Recipe, Stage, optimizers, second_order, steps
 from zoo.training.batches import draw
 from zoo.training.job import key_for
 from zoo.training.losses import predict
@@ -43,6 +44,61 @@ def test_decay_spares_recurrence_parameters(name, kept):
     moved = jax.tree.leaves(one_update(model, "adamw", weight_decay=0.1))
     for (path, before), after in zip(jax.tree.leaves_with_path(model), moved, strict=True):
         np.testing.assert_allclose(after, before * (1 if path[-1].name in kept else 0.99), 1e-6)
+
+
+def decaying(rate, weight_decay=0.1):
+    return optax.adamw(rate, weight_decay=weight_decay)
+
+
+@pytest.mark.parametrize(
+    ("source", "decay"),
+    [
+        (partial(optax.adamw, weight_decay=0.2), 0.2),
+        (decaying, 0.1),
+        (optax.adamw, 0),
+        (partial(optax.lion, b1=0.8), 0),
+        (lambda rate, weight_decay: decaying(rate, weight_decay), 0),
+    ],
+)
+def test_an_optimiser_keeps_the_decay_that_its_user_chose(source, decay):
+    optimizer, weights = optimizers.Optimizer(source).at(jnp.float32(1)), jnp.ones(2)
+    update, _ = optimizer.update(0 * weights, optimizer.init(weights), weights)
+    np.testing.assert_allclose(update, -decay, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "middle"), [(4, None, 4), (4, 1, 2), (4, 0, 2), (0, 4, 2)]
+)
+def test_the_penalty_moves_to_its_final_value(first, last, middle):
+    schedule = Schedule.of(Stage("adam", 100, penalty=first, final_penalty=last))
+    found = [schedule.at(count)[1] for count in (0, 50, 100)]
+    np.testing.assert_allclose(found, [first, middle, first if last is None else last], 1e-6)
+
+
+class Scale(zoo.SequenceModel):
+    weight: jax.Array
+
+    def init_state(self):
+        return None
+
+    def scan(self, state, xs):
+        return state, xs @ self.weight
+
+
+@pytest.mark.parametrize("limit", [4000, 0], ids=["exact", "by conjugate gradients"])
+def test_a_levenberg_marquardt_step_of_any_size_solves_least_squares(limit, monkeypatch):
+    monkeypatch.setattr(second_order, "MAX_PARAMETERS", limit)
+    task = zoo.create_task("teacher-student", key=KEY, size=2, length=4)
+    batch = jax.device_get(eqx.filter_jit(draw)(task, KEY, 8))
+    wanted = np.linalg.lstsq(batch.inputs.reshape(-1, 2), batch.targets.reshape(-1, 2))[0]
+    found = second_order.levenberg_marquardt_step(Scale(jnp.ones((2, 2))), task, KEY, 8, 1e-9, 0)
+    assert_close(found.model.weight, wanted, 1e-4)
+
+
+def test_levenberg_marquardt_on_classes_is_refused(tmp_path):
+    recipe = Recipe("own", (Stage("levenberg-marquardt", 1, 2),))
+    with pytest.raises(zoo.ZooError, match="needs a squared error"):
+        zoo.train(Leaky, "mqar", recipe=recipe, out=tmp_path)
 
 
 def test_the_trainer_takes_the_steps_of_a_plain_optax_loop(tmp_path):

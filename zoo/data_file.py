@@ -3,6 +3,9 @@
 import functools
 import hashlib
 import os
+from collections.abc import Collection
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 
@@ -33,6 +36,21 @@ class DataFile(str):
     @property
     def is_edited(self) -> bool:
         return self.digest != DataFile(self).digest
+
+    def moved(self, near: Path, digests: Collection[str]) -> "DataFile":
+        """This file, or if it has none of these digests, one that does and whose path ends alike.
+
+        That is sought from `near`, the working folder and the folders above those.
+        """
+        if self.digest in digests:
+            return self
+        parts = Path(self).parts
+        starts = (top for path in (near.resolve(), Path.cwd()) for top in (path, *path.parents))
+        for start, first in product(dict.fromkeys(starts), range(1, len(parts))):
+            with suppress(OSError):
+                if (file := DataFile(start.joinpath(*parts[first:]))).digest in digests:
+                    return file
+        return self
 
 
 @functools.lru_cache(64)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import runpy
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -32,6 +33,10 @@ def forbidden() -> AbstractContextManager[None]:
 def pinned() -> AbstractContextManager[None]:
     """Keep to the code that is loaded, whatever becomes of its files."""
     return _while_set(_pinned)
+
+
+def is_pinned() -> bool:
+    return _pinned.get()
 
 
 @contextmanager
@@ -65,6 +70,13 @@ def load(kind: str, source: str) -> tuple[Any, ModuleType]:
     except AttributeError:
         public = [k for k, v in vars(module).items() if callable(v) and not k.startswith("_")]
         raise ZooError(f"{location} has no '{attribute}'. {suggest(attribute, public)}") from None
+
+
+def load_again(source: str, home: ModuleType) -> Any:
+    """The factory that a path names, as a new process would get it from its file."""
+    names = runpy.run_path(str(home.__file__), run_name=home.__name__)
+    first, *rest = source.rpartition(":")[2].split(".")
+    return functools.reduce(getattr, rest, names[first])
 
 
 def _import(name: str, path: Path | None) -> ModuleType:

@@ -110,7 +110,7 @@ def signature(factory: Callable[..., Any]) -> inspect.Signature:
 
 def all_options(options: Mapping[str, Option], given: Mapping[str, Any]) -> dict[str, Option]:
     """These options, and those that the given values bring."""
-    brought = (value.options() for value in _composites(options, given).values())
+    brought = (value.options() for value in composite_values(options, given).values())
     return {**options, **{name: option for more in brought for name, option in more.items()}}
 
 
@@ -122,7 +122,7 @@ def targets(options: Mapping[str, Option], given: Mapping[str, Any], spelled: st
         else [n for n in options if n.lower() == option_key(spelled)]
     )
     return own[:1] or [
-        n for value in _composites(options, given).values() for n in value.targets(spelled)
+        n for value in composite_values(options, given).values() for n in value.targets(spelled)
     ]
 
 
@@ -130,9 +130,10 @@ def resolve_options(
     owner: str, options: Mapping[str, Option], given: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Every option's value: the given one, converted to the option's type, or the default."""
-    composites = _composites(options, given)
+    composites = composite_values(options, given)
     known = all_options(options, composites)
     values = {name: option.default for name, option in known.items()}
+    _refuse_ambiguous(owner, options, composites, given)
     # A name with a dot is the more specific one, so it is set last.
     for spelled, value in sorted(given.items(), key=lambda item: "." in item[0]):
         if not (names := targets(options, composites, spelled)):
@@ -151,6 +152,30 @@ def resolve_options(
         if value is REQUIRED and name not in composites:
             raise ZooError(f"{owner} needs a value for its option '{name}'.")
     return values | composites
+
+
+def _refuse_ambiguous(
+    owner: str,
+    options: Mapping[str, Option],
+    composites: Mapping[str, Composite],
+    given: Mapping[str, Any],
+) -> None:
+    """Refuse an option given under two spellings, or one that its owner and a layer both have."""
+    spellings: dict[str, str] = {}
+    for spelled in given:
+        first = spellings.setdefault(
+            spelled if spelled in options else option_key(spelled), spelled
+        )
+        if first != spelled:
+            raise ZooError(f"'{first}' and '{spelled}' are one option of {owner}. Give it once.")
+    explicit = {name for key in given if "." in key for name in targets(options, composites, key)}
+    for own in (name for key in given for name in targets(options, {}, key)):
+        for composite in composites.values():
+            if others := [name for name in composite.targets(own) if name not in explicit]:
+                raise ZooError(
+                    f"both {owner} and a layer in it have an option '{own}'. Set the layer's as "
+                    f"{others[0]}=VALUE. To set the other, give that as well as {own}=VALUE."
+                )
 
 
 def settings(options: Mapping[str, Option], given: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -172,7 +197,10 @@ def settings(options: Mapping[str, Option], given: Mapping[str, Any]) -> list[di
     return [dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())]
 
 
-def _composites(options: Mapping[str, Option], given: Mapping[str, Any]) -> dict[str, Composite]:
+def composite_values(
+    options: Mapping[str, Option], given: Mapping[str, Any]
+) -> dict[str, Composite]:
+    """The given or default value of each option that brings options of its own."""
     spelled = {option_key(name): value for name, value in given.items()}
     return {
         name: kind.of(value)

@@ -1,38 +1,35 @@
-"""Digests of the user's code behind a factory, so that a result belongs to the code that made it.
+"""Digests of the code behind a factory, so that a result belongs to the code that made it.
 
 The user's code is the factory's own package, and whatever that imports from outside Python's
-library and its installed packages. This project's code is left out: its function stays the same
-from release to release.
+library and its installed packages. This project's code has one digest for all of it.
 """
 
 import ast
-import dataclasses
-import dis
 import functools
 import hashlib
-import inspect
 import sys
 import sysconfig
-from argparse import Namespace
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from enum import Enum
-from importlib.machinery import PathFinder, SourceFileLoader
-from importlib.util import resolve_name
+from importlib.machinery import PathFinder
+from importlib.util import find_spec, resolve_name
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType
 from typing import Any
+from uuid import uuid4
 
-import jax
-import jax.numpy as jnp
-import numpy as np
+from zoo.errors import ZooError
 
 IN_MEMORY = "the code in memory"
-"""The name of what no file holds: a script's or notebook's definitions, and bound arguments."""
+"""What stands for a factory that was given as a Python object, and not by a name or path."""
 
 _OURS = ("zoo", "zoo_tasks")
-_LIBRARY = Path(sysconfig.get_path("stdlib"))
+_AFTER_TRAINING = ("analysis", "cli", "experiments", "ranking", "report", "style.py", "testing.py")
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+
+_version = ContextVar[str | None]("version", default=None)
 
 
 def sha256(data: bytes | str) -> str:
@@ -56,13 +53,7 @@ class Source:
 
     @functools.cached_property
     def digest(self) -> str:
-        """Of the text, and of any loaded function that comes from an earlier text."""
-        if type(getattr(self.module, "__loader__", None)) is not SourceFileLoader:
-            return sha256(self.text)
-        written = set(_nested(compile(self._tree, self.path, "exec", dont_inherit=True)))
-        loaded = [f.__code__ for value in self._members for f in _functions(value)]
-        stale = [c for c in loaded if Path(c.co_filename) == self.path and c not in written]
-        return sha256(self.text + "".join(repr(_bytecode(code)) for code in stale).encode())
+        return sha256(self.text)
 
     @functools.cached_property
     def imports(self) -> list[str]:
@@ -126,99 +117,43 @@ def sources(roots: Iterable[ModuleType]) -> list[Source]:
 
 
 def code_of(factory: Any, home: ModuleType | None = None) -> dict[str, str]:
-    """A digest for each of the user's files behind a factory that was found in `home`."""
-    inner = factory
-    while isinstance(inner, functools.partial):
-        inner = inner.func
-    own = sys.modules.get(inner.__module__) if isinstance(inner, type | FunctionType) else None
-    walk = _Walk([module for module in (home, own) if module])
-    description, code = walk.describe(factory), {}
-    for source in sources(walk.modules):
+    """A digest for each of the user's files behind a factory that was found in `home`.
+
+    A factory that has no home is a Python object, which may depend on anything that its process
+    holds. It counts as the same code only within one `one_version` block.
+    """
+    while isinstance(factory, functools.partial):
+        factory = factory.func
+    own = sys.modules.get(factory.__module__) if isinstance(factory, type | FunctionType) else None
+    code = {}
+    for source in sources(module for module in (home, own) if module):
         depth = source.name.count(".") + 1 + (source.path.stem == "__init__")
         code["/".join(source.path.parts[-depth:])] = source.digest
-    if not isinstance(description, str):
-        code[IN_MEMORY] = sha256(repr(description))
-    return code
+    return code if home else code | {IN_MEMORY: _version.get() or uuid4().hex}
 
 
-class _Walk:
-    """Describes a value by all that it refers to. What a file defines is only named."""
-
-    def __init__(self, modules: list[ModuleType]) -> None:
-        self.modules, self.visited = modules, dict[int, Any]()
-
-    def describe(self, value: Any) -> Any:
-        if isinstance(value, int | float | complex | str | bytes | range | Path | Enum | None):
-            return repr(value)
-        if isinstance(value, functools.partial):
-            return [self.describe(part) for part in (value.func, value.args, value.keywords)]
-        if isinstance(value, jax.Array | np.ndarray | np.generic):
-            return _array_digest(value)
-        if isinstance(value, tuple):
-            return [self.describe(item) for item in value]
-        if id(value) in self.visited:
-            return "again"
-        self.visited[id(value)] = value
-        if isinstance(value, list | dict):
-            return self.describe(tuple(value.items() if isinstance(value, dict) else value))
-        if isinstance(value, set | frozenset):
-            return sorted(repr(self.describe(item)) for item in value)
-        if isinstance(value, ModuleType):
-            self._include(value)
-            return value.__name__
-        if not isinstance(value, type | FunctionType):
-            return self._instance(value)
-        module, name = sys.modules.get(value.__module__), value.__qualname__
-        if module and value.__module__ != "__main__" and getattr(module, "__file__", None):
-            named = getattr(module, name, None) is value
-            local = self._include(module)
-            if named or not (local or isinstance(value, FunctionType)):
-                return name
-            if not local:  # A library's closure, such as an optimiser's, differs by what it holds.
-                return [name, self.describe(_captured(value))]
-        if isinstance(value, FunctionType):
-            return self._function(inspect.unwrap(value))
-        constants = [(k, self.describe(v)) for k, v in vars(value).items() if _is_constant(k, v)]
-        return [self.describe(value.__bases__), constants, *map(self._function, _functions(value))]
-
-    def _instance(self, value: Any) -> Any:
-        """A wrapped function by what it wraps, and a record or a user's object by what it holds."""
-        kind, members = type(value), getattr(value, "__dict__", {})
-        if "__wrapped__" in members:
-            return self.describe(members["__wrapped__"])
-        is_record = dataclasses.is_dataclass(value) or isinstance(
-            value, Namespace | SimpleNamespace
-        )
-        module = sys.modules.get(kind.__module__)
-        is_users = kind.__module__ == "__main__" or (module and self._include(module))
-        held = members if is_record or is_users else members.get("__name__")
-        return [self.describe(kind), self.describe(held)] if held else self.describe(kind)
-
-    def _include(self, module: ModuleType) -> bool:
-        file = vars(module).get("__file__")
-        if local := bool(file) and not _is_ours(module.__name__) and _is_local(Path(file)):
-            self.modules.append(module)
-        return local
-
-    def _function(self, function: FunctionType) -> Any:
-        code, scope = function.__code__, function.__globals__
-        steps = [step for part in _nested(code) for step in dis.get_instructions(part)]
-        used = dict.fromkeys(step.argval for step in steps if step.opname == "LOAD_GLOBAL")
-        values = [*(scope[name] for name in used if name in scope), *_captured(function)]
-        if "append" in code.co_names:  # A list that it adds to is a log, and no constant.
-            values = [value for value in values if not isinstance(value, list)]
-        defaults = (function.__defaults__, function.__kwdefaults__)
-        return [_bytecode(code), self.describe((*defaults, *values))]
+@contextmanager
+def one_version() -> Iterator[None]:
+    """During the block, code in memory does not change, so runs made from it can be compared."""
+    token = _version.set(_version.get() or uuid4().hex)
+    try:
+        yield
+    finally:
+        _version.reset(token)
 
 
-def _array_digest(array: Any) -> str:
-    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
-        array = jax.random.key_data(array)
-    return sha256(repr(array.tolist()) if array.dtype == object else np.asarray(array).tobytes())
+def library_digest() -> str:
+    """Of this project's own files that decide a result, as they are on disk now."""
+    folders = [Path(spec.origin).parent for spec in map(find_spec, _OURS) if spec and spec.origin]
+    files = {file.relative_to(top.parent): file for top in folders for file in top.rglob("*.py")}
+    deciding = sorted(name for name in files if name.parts[1] not in _AFTER_TRAINING)
+    return sha256(b"\0".join(files[name].read_bytes() for name in deciding))[:12]
 
 
-def _captured(function: Any) -> tuple[Any, ...]:
-    return tuple(cell.cell_contents for cell in function.__closure__ or ())
+def require_fresh_library() -> None:
+    """Refuse to go on in a process that loaded this project's files before they were edited."""
+    if library_digest() != LIBRARY:
+        raise ZooError("zoo's own files changed after they were imported. Restart Python.")
 
 
 def _is_ours(name: str) -> bool:
@@ -227,13 +162,7 @@ def _is_ours(name: str) -> bool:
 
 def _is_local(path: Path) -> bool:
     installed = {"site-packages", "dist-packages"}.intersection(path.parts)
-    return not installed and not path.is_relative_to(_LIBRARY)
-
-
-def _is_constant(name: str, value: Any) -> bool:
-    return not name.startswith("__") and (
-        isinstance(value, int | float | str | tuple | list | jax.Array | np.ndarray)
-    )
+    return not installed and not path.is_relative_to(_STANDARD_LIBRARY)
 
 
 def _locate(name: str, module: Any, beside: Path) -> Path | None:
@@ -249,26 +178,5 @@ def _locate(name: str, module: Any, beside: Path) -> Path | None:
     return Path(spec.origin) if spec and spec.origin else None
 
 
-def _functions(value: Any) -> Iterator[FunctionType]:
-    """A function, or a class's methods and properties, without their decorators."""
-    for member in vars(value).values() if isinstance(value, type) else [value]:
-        if isinstance(member, FunctionType | property | staticmethod | classmethod):
-            member = inspect.unwrap(getattr(member, "fget", member))  # pyright: ignore[reportArgumentType]
-            if isinstance(member, FunctionType):
-                yield member
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
-
-
-def _bytecode(code: CodeType) -> Any:
-    def constant(value: Any) -> Any:
-        if isinstance(value, frozenset):  # Its order differs from process to process.
-            return sorted(map(repr, value))
-        return _bytecode(value) if isinstance(value, CodeType) else value
-
-    return code.co_code, code.co_names, [constant(value) for value in code.co_consts]
+LIBRARY = library_digest()
+"""The digest of the files that this process runs."""

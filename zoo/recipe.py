@@ -25,7 +25,8 @@ class Stage:
             along a cosine to `floor` times the peak.
         recurrent_lr: A factor on the rate of recurrence parameters.
         weight_decay: Decoupled decay; under `adam` and `sgd` it is added to the gradient.
-        penalty: An L2 term in the gradient, moving geometrically to `final_penalty` if set.
+        penalty: An L2 term in the gradient, moving to `final_penalty` if that is set:
+            geometrically, or linearly if either is 0.
         clip: The largest gradient norm, if any.
         shrink: Afterwards, let the model drop units that move its output by less than this share.
     """
@@ -45,8 +46,13 @@ class Stage:
 
     def __post_init__(self) -> None:
         require_positive(steps=self.steps, batch_size=self.batch_size, lr=self.lr)
-        if not self.weight_decay >= 0:
-            raise ZooError(f"weight_decay must not be negative, got {self.weight_decay}.")
+        for name in ("weight_decay", "penalty", "final_penalty", "clip"):
+            if (value := getattr(self, name)) is not None and not value >= 0:
+                raise ZooError(f"{name} must not be negative, got {value}.")
+
+    @property
+    def is_penalised(self) -> bool:
+        return bool(self.penalty or self.final_penalty)
 
 
 @dataclass(frozen=True)
@@ -64,18 +70,18 @@ class Recipe:
     @property
     def guided(self) -> bool:
         """Whether training is steered towards a small network, not left to the optimiser."""
-        return any(s.penalty or s.shrink or s.optimizer == SECOND_ORDER for s in self.stages)
+        return any(s.is_penalised or s.shrink or s.optimizer == SECOND_ORDER for s in self.stages)
 
     @property
     def decays(self) -> bool:
         """Whether anything pulls the weights towards zero."""
-        return any(stage.weight_decay or stage.penalty for stage in self.stages)
+        return any(stage.weight_decay or stage.is_penalised for stage in self.stages)
 
     @property
     def label(self) -> str:
         """The name and the method, as results and figures show them."""
         parts = list(dict.fromkeys(stage.optimizer for stage in self.stages))
-        parts += ["sparsity penalty"] * any(stage.penalty for stage in self.stages)
+        parts += ["sparsity penalty"] * any(stage.is_penalised for stage in self.stages)
         parts += ["shrinking"] * any(stage.shrink for stage in self.stages)
         return f"{self.name} ({', '.join(parts)})"
 

@@ -4,6 +4,7 @@ Nothing is imported until it is asked for, so a broken plugin harms only its own
 """
 
 import functools
+import shlex
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -16,7 +17,15 @@ from jaxtyping import PRNGKeyArray
 from zoo.errors import Attributed, ZooError, require_positive, suggest, summarise
 from zoo.loading import is_path, load
 from zoo.model import SequenceModel
-from zoo.options import Composite, Option, all_options, read_options, resolve_options, signature
+from zoo.options import (
+    Composite,
+    Option,
+    all_options,
+    composite_values,
+    read_options,
+    resolve_options,
+    signature,
+)
 from zoo.provenance import code_of
 from zoo.task import Task
 
@@ -65,11 +74,16 @@ class Entry:
         return read_options(self.factory, len(_SIZES[self.kind]))
 
     @property
+    def release(self) -> str:
+        """The name under which `code` has a plugin's version."""
+        return f"the version of {self.package}"
+
+    @property
     def code(self) -> dict[str, str]:
         """Digests of the user's code behind the factory, and a plugin's version, by name."""
         if self.package == OURS:
             return {}
-        version = {f"the version of {self.package}": self.version} if self.version else {}
+        version = {self.release: self.version} if self.version else {}
         return code_of(self.factory, self.home) | version
 
     def all_options(self, given: Mapping[str, Any]) -> dict[str, Option]:
@@ -83,8 +97,14 @@ class Entry:
         except Attributed:
             raise
         except ZooError as error:
-            flag = "--layer " * (self.kind == "layer")
-            raise ZooError(f"{error}\nSee: zoo describe {flag}{self.name}") from None
+            raise ZooError(f"{error}\nSee: {self._describe_command(given)}") from None
+
+    def _describe_command(self, given: Mapping[str, Any]) -> str:
+        """The command that lists every option that these values leave to set."""
+        words = ["--layer", self.name] if self.kind == "layer" else [self.name]
+        for layers in composite_values(self.options, given).values():
+            words += ["--layer", str(layers)]
+        return shlex.join(["zoo", "describe", *words])
 
     def build(self, *sizes: int, key: PRNGKeyArray, options: Mapping[str, Any]) -> Any:
         """Call the factory with resolved options, and check what it returns."""

@@ -1,7 +1,9 @@
 """Conformance checks for the authors of plugins. `zoo check NAME` runs the same ones."""
 
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -9,23 +11,31 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Bool, Float, PRNGKeyArray
 
+from zoo import loading
 from zoo.errors import ZooError
-from zoo.model import SequenceModel
+from zoo.hooks import Caching, parts
+from zoo.model import SequenceModel, trainable
 from zoo.registry import LAYERS, MODELS, TASKS, Entry, Factory
 from zoo.runs.checkpoint import Checkpoint
 from zoo.task import baselines, is_finite, reference, validate_example, with_rows
 from zoo.training.batches import draw, held_out
-from zoo.training.building import at_once, blame, shapes_of
+from zoo.training.building import at_once, blame, shapes_of, size_in_bytes
+from zoo.training.causality import unsaturated
 from zoo.training.compiling import run_once
+from zoo.training.devices import memory_limit
 from zoo.training.examples import count_fault, value_fault
 from zoo.training.lapack import unbatched_lapack
 from zoo.training.losses import position_metrics
+from zoo.training.vetting import require_room
 
 __all__ = ["check_layer", "check_model", "check_task"]
 
-_LENGTH, _SPLIT, _WIDTH = 13, 2, 16
+LENGTHS = (13, 64, 131, 256)
+"""Within one chunk, a whole number of the usual chunks, just past that, and long."""
+
+_WIDTH, _LEAD, _CUTS = 16, 2, 16
 _SIZES = {"model": (5, 3), "layer": (_WIDTH,), "task": ()}
 
 
@@ -48,7 +58,10 @@ def check_task(task: str | Factory, **options: Any) -> None:
 
 
 def run_checks(
-    entry: Entry, options: Mapping[str, Any], sizes: tuple[int, ...] | None = None
+    entry: Entry,
+    options: Mapping[str, Any],
+    sizes: tuple[int, ...] | None = None,
+    lengths: Iterable[int] = LENGTHS,
 ) -> dict[str, str | None]:
     """What is wrong, or `None`, for each check. If the first fails, the others cannot run."""
     resolved, sizes = entry.resolve(options), sizes or _SIZES[entry.kind]
@@ -58,14 +71,27 @@ def run_checks(
     def build(key: PRNGKeyArray) -> Any:
         return entry.build(*sizes, key=key, options=resolved)
 
-    if options:
-        try:
-            shapes_of(build)
-        except ZooError:
-            raise  # Options that the factory refuses are bad input, not a broken contract.
-        except Exception:
-            pass  # The first check says what is wrong.
-    suite = _TaskChecks(build) if entry.kind == "task" else _ModelChecks(build, sizes[0], sizes[-1])
+    def build_again(key: PRNGKeyArray) -> Any:
+        """From a second reading of the factory's file, if a path names it."""
+        if entry.registered or not entry.home:
+            return build(key)
+        again = replace(entry, factory=loading.load_again(entry.name, entry.home))
+        return again.build(*sizes, key=key, options=again.resolve(options))
+
+    # Options that the factory refuses, or that leave no room, are bad input.
+    needed = 0
+    try:
+        needed = 8 * size_in_bytes(shapes_of(build))
+    except ZooError:
+        if options:
+            raise
+    except Exception:
+        pass  # The first check says what is wrong.
+    require_room(needed, memory_limit(jax.default_device.value or jax.devices()[0]))
+    if entry.kind == "task":
+        suite = _TaskChecks(build)
+    else:
+        suite = _ModelChecks(build, build_again, sizes[0], sizes[-1], sorted(set(lengths)))
     problems: dict[str, str | None] = {}
     for title, check in suite.checks().items():
         try:
@@ -106,17 +132,55 @@ def _named(tree: Any, is_bad: Callable[[Any], Any]) -> str:
     return ", ".join(jax.tree_util.keystr(path)[1:] for path, leaf in leaves if is_bad(leaf))
 
 
+def _shaken(model: SequenceModel) -> SequenceModel:
+    """With a little noise on every weight, so that one that starts at zero hides no fault."""
+    random = np.random.default_rng(1)
+
+    def shake(weight: Any) -> Any:
+        # A recurrent matrix must stay about as stable as it was.
+        fan_in = weight.shape[-1] if weight.ndim > 1 and weight.any() else 1
+        return jnp.asarray(
+            weight + random.normal(0, 0.02 / fan_in**0.5, weight.shape), weight.dtype
+        )
+
+    weights, rest = eqx.partition(model, trainable(model))
+    return eqx.combine(jax.tree.map(shake, jax.device_get(weights)), rest)
+
+
+def _capacity(model: SequenceModel, length: int) -> int:
+    """How many of so many positions fit into the model's caches."""
+    for cache in parts(model, Caching):
+        room = sum(np.size(leaf) for leaf in jax.tree.leaves(cache.init_state()))  # pyright: ignore[reportAttributeAccessIssue]
+        length = max(n for n in range(length + 1) if not n or cache.held(n) <= room)
+    return length
+
+
+def _first(positions: Bool[np.ndarray, " time"]) -> int | None:
+    return int(positions.argmax()) if positions.any() else None
+
+
 class _ModelChecks:
-    def __init__(self, build: Callable[[Any], SequenceModel], in_size: int, out_size: int) -> None:
-        self.build, self.out_size = build, out_size
-        self.batch = np.random.default_rng(0).normal(size=(2, _LENGTH, in_size)).astype(np.float32)
-        self.xs = self.batch[0]
+    """Each length is compiled once, and then serves every check."""
+
+    def __init__(
+        self,
+        build: Callable[[Any], SequenceModel],
+        build_again: Callable[[Any], SequenceModel],
+        in_size: int,
+        out_size: int,
+        lengths: list[int],
+    ) -> None:
+        self.build, self.build_again, self.out_size = build, build_again, out_size
+        self.lengths, shape = lengths, (2, lengths[-1] + _LEAD, in_size)
+        self.xs, self.others = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+        self.short = self.xs[: lengths[0]]
         self.scan = run_once(lambda model, state, xs: model.scan(state, xs))
 
     def checks(self) -> dict[str, Callable[[], str | None]]:
         return {
             "shapes under jit": self.shapes,
             "real leaves": self.real_leaves,
+            "finite outputs": self.finite_outputs,
             "causality": self.causality,
             "split scans": self.split_scans,
             "vmap": self.vmap,
@@ -124,31 +188,45 @@ class _ModelChecks:
             "save and load": self.save_and_load,
         }
 
-    def run(self, model: SequenceModel, xs: Any) -> Any:
-        return self.scan(model, model.init_state(), xs)[1]
+    def run(self, model: SequenceModel, xs: Float[np.ndarray, "time in"]) -> np.ndarray:
+        return np.asarray(self.scan(model, model.init_state(), xs)[1])
+
+    def departure(
+        self, model: SequenceModel, xs: Float[np.ndarray, "time in"], share: float
+    ) -> Callable[[np.ndarray, np.ndarray], int | None]:
+        """A function that finds the first position at which outputs differ by more than rounding.
+
+        That is a share of the largest output so far, and more where the model amplifies a change.
+        """
+        ys, nudged = (self.run(model, scale * xs) for scale in (1, 1 + 2**-20))
+        with np.errstate(all="ignore"):
+            allowed = share * np.abs(ys).max(1) + 100 * np.abs(nudged - ys).max(1)
+        allowed = np.maximum.accumulate(allowed)
+
+        def find(found: np.ndarray, wanted: np.ndarray) -> int | None:
+            with np.errstate(all="ignore"):
+                return _first(np.abs(found - wanted).max(1) > allowed[: len(found)])
+
+        return find
 
     def shapes(self) -> str | None:
-        # Noise on every weight, so that one that starts at zero hides no fault.
-        rng = np.random.default_rng(1)
-
-        def shake(leaf: Any) -> Any:
-            noise = 0.02 * rng.normal(size=np.shape(leaf))
-            return jnp.asarray(leaf + noise, leaf.dtype) if eqx.is_inexact_array(leaf) else leaf
-
         shapes_of(self.build)
-        self.model = jax.tree.map(shake, jax.device_get(at_once(self.build, jax.random.key(0))))
-        result = self.scan(self.model, start := self.model.init_state(), self.xs)
-        if not isinstance(result, tuple) or len(result) != 2:
-            return "scan must return the pair (state, outputs)."
-        self.state, self.ys = result
-        if (shape := getattr(self.ys, "shape", None)) != (expected := (_LENGTH, self.out_size)):
-            return (
-                f"scan must return (state, outputs), with outputs of shape {expected}, not {shape}."
-            )
-        before, after = (jax.tree.map(np.shape, state) for state in (start, self.state))
-        if before != after:
-            return f"scan returns a state of shapes {after}, but init_state() has {before}."
-        return None if np.isfinite(self.ys).all() else "the outputs are not finite."
+        self.model = _shaken(at_once(self.build, jax.random.key(0)))
+        start = self.model.init_state()
+        for length in self.lengths:
+            result = self.scan(self.model, start, self.xs[:length])
+            if not isinstance(result, tuple) or len(result) != 2:
+                return "scan must return the pair (state, outputs)."
+            shape, expected = getattr(result[1], "shape", None), (length, self.out_size)
+            if shape != expected:
+                return (
+                    f"scan must return (state, outputs), with outputs of shape {expected}, "
+                    f"not {shape}."
+                )
+            before, after = (jax.tree.map(np.shape, state) for state in (start, result[0]))
+            if before != after:
+                return f"scan returns a state of shapes {after}, but init_state() has {before}."
+        return None
 
     def real_leaves(self) -> str | None:
         if names := _named(self.model, np.iscomplexobj):
@@ -158,52 +236,88 @@ class _ModelChecks:
             return "a weight has less than 32 bits. Keep it in float32 and cast it in scan."
         return None if _named(self.model, lambda _: True) else "there is no array to train."
 
+    def finite_outputs(self) -> str | None:
+        for length in self.lengths:
+            position = _first(~np.isfinite(self.run(self.model, self.xs[:length])).all(1))
+            if position is not None:
+                return (
+                    f"at length {length}, the output at position {position} is not finite. Look "
+                    "for a product over time that underflows or overflows."
+                )
+        return None
+
     def causality(self) -> str | None:
-        for position in range(_LENGTH - 1, 0, -1):
-            changed = self.xs.copy()
-            changed[position] += 1
-            if _differ(self.ys[:position], np.asarray(self.run(self.model, changed))[:position]):
-                return f"changing the input at position {position} changes an earlier output."
+        random = np.random.default_rng(2)
+        for model, length in product((self.model, unsaturated(self.model)), self.lengths):
+            ys = self.run(model, xs := self.xs[:length])
+            differ = self.departure(model, xs, 1e-4)
+            for cut in np.sort(random.permutation(np.arange(1, length))[:_CUTS]):
+                spliced = np.concatenate([xs[:cut], self.others[cut:length]])
+                if (position := differ(self.run(model, spliced)[:cut], ys[:cut])) is not None:
+                    return (
+                        f"at length {length}, changing the inputs from position {cut} on changes "
+                        f"an earlier output, at position {position}."
+                    )
         return None
 
     def split_scans(self) -> str | None:
-        state, outputs = self.scan(self.model, self.model.init_state(), self.xs[:_SPLIT])
-        parts = [outputs]
-        for position in range(_SPLIT, _LENGTH):
-            state, outputs = self.scan(self.model, state, self.xs[position : position + 1])
-            parts.append(outputs)
-        if _differ(self.ys, np.concatenate(parts), 1e-3):
-            return (
-                "scanning a sequence in pieces gives other outputs than scanning it whole. scan "
-                "must start from the state it is given, and return all that later outputs need."
-            )
-        if _differ(self.state, state, 1e-3):
-            return "scanning in pieces ends in another state than scanning the sequence whole."
+        """Each length, from the initial state and from a later one, against single steps."""
+        states, outputs = [self.model.init_state()], []
+        for x in self.xs[: _capacity(self.model, len(self.xs))]:
+            state, y = self.scan(self.model, states[-1], x[None])
+            states.append(state)
+            outputs.append(np.asarray(y)[0])
+        for length, first in product(self.lengths, (0, _LEAD)):
+            if (end := first + length) > len(outputs):
+                continue
+            state, ys = self.scan(self.model, states[first], self.xs[first:end])
+            differ = self.departure(self.model, self.xs[:length], 1e-3)
+            if (position := differ(np.asarray(ys), np.stack(outputs[first:end]))) is not None:
+                return (
+                    f"one scan of {length} positions gives other outputs than single steps, from "
+                    f"position {position} on. scan must start from the state it is given, carry it "
+                    "from chunk to chunk, and return all that later outputs need."
+                )
+            if end < len(outputs):
+                after = [
+                    self.scan(self.model, s, self.xs[end][None])[1] for s in (state, states[end])
+                ]
+                padded = [np.concatenate([ys[1:], y]) for y in after]
+                if differ(*padded) is not None or (
+                    length == self.lengths[0] and _differ(states[end], state, 1e-3)
+                ):
+                    return (
+                        f"one scan of {length} positions ends in another state than single steps."
+                    )
         return None
 
     def vmap(self) -> str | None:
-        together = run_once(lambda model, batch: jax.vmap(model)(batch))(self.model, self.batch)
-        if _differ(np.stack([self.run(self.model, xs) for xs in self.batch]), together, 1e-3):
+        batch = np.stack([self.short, self.others[: len(self.short)]])
+        together = run_once(lambda model, batch: jax.vmap(model)(batch))(self.model, batch)
+        if _differ(np.stack([self.run(self.model, xs) for xs in batch]), together, 1e-3):
             return "jax.vmap(model) gives other outputs than one sequence at a time."
         return None
 
     def gradients(self) -> str | None:
         gradient = run_once(eqx.filter_grad(lambda model, xs: jnp.square(model(xs)).mean()))
-        for inputs, xs in (("random", self.xs), ("zero", 0 * self.xs)):
-            if names := _named(gradient(self.model, xs), lambda g: not np.isfinite(g).all()):
-                return f"on {inputs} inputs, the gradient of {names} is not finite."
-        if not _named(gradient(self.model, self.xs), np.any):
+        xs = self.xs[: self.lengths[-1]]
+        found = {"random": gradient(self.model, xs), "zero": gradient(self.model, 0 * xs)}
+        for inputs, gradients in found.items():
+            if names := _named(gradients, lambda g: not np.isfinite(g).all()):
+                return f"on {len(xs)} {inputs} inputs, the gradient of {names} is not finite."
+        if not _named(found["random"], np.any):
             return "every gradient is zero, so training would change nothing."
         return None
 
     def save_and_load(self) -> str | None:
         with tempfile.TemporaryDirectory() as folder:
             Checkpoint.of({"model": self.model}, {}).save(path := Path(folder, "model.safetensors"))
-            loaded = Checkpoint.read(path).restore("model", shapes_of(self.build, seed=1))
-        if _differ(self.ys, self.run(loaded, self.xs), 1e-6):
+            loaded = Checkpoint.read(path).restore("model", shapes_of(self.build_again, seed=1))
+        if _differ(self.run(self.model, self.short), self.run(loaded, self.short), 1e-6):
             return (
                 "a saved and loaded model gives other outputs. Only arrays are saved, so anything "
-                "drawn at random must be an array field, not a number, a closure or a static field."
+                "drawn at random must be an array field, not a number, a closure, a static field "
+                "or a global of its file."
             )
         return None
 

@@ -70,7 +70,9 @@ def plan(
     names = {stage.optimizer for stage in chosen.stages} - {SECOND_ORDER}
     optimizers = {name: given or OPTIMIZERS.get(name) for name in sorted(names)}
     if chosen.model_options:
-        options = model_entry.resolve({**chosen.model_options, **(model_options or {})})
+        given_keys = set(map(option_key, model_options or {}))
+        assumed = {k: v for k, v in chosen.model_options.items() if option_key(k) not in given_keys}
+        options = model_entry.resolve({**assumed, **(model_options or {})})
         job = replace(job, model_options=options)
     return replace(
         job, recipe=chosen, optimizers={k: v for k, v in optimizers.items() if v.package != OURS}

@@ -8,10 +8,10 @@ from typing import Any
 from zoo.api.session import Session
 from zoo.errors import RunError
 from zoo.runs.directory import INITIAL_FILE, RunDirectory, exclusive
+from zoo.training.identity import digest, identity
 from zoo.training.job import Job
 from zoo.training.rates import Merit, best_rate, merit, next_rates
 from zoo.training.results import Status
-from zoo.training.storage import job_to_json
 
 
 def search_rate(
@@ -25,8 +25,9 @@ def search_rate(
             trial, own = run.trial(rate), job.at_rate(rate)
             if not trial.exists():
                 initial = (run.path / INITIAL_FILE).read_bytes() if job.initial else None
-                recipe = {key: job_to_json(own)[key] for key in ("recipe", "identity")}
-                RunDirectory.create(trial.path, "", record | recipe, initial)
+                planned = record | {"recipe": own.recipe.to_json()}
+                planned["identity"] = digest(identity(planned))
+                RunDirectory.create(trial.path, "", planned, initial)
 
             def tell(status: Status, rate: float = rate) -> None:
                 if progress:

@@ -7,23 +7,26 @@ from contextlib import closing
 from importlib import import_module
 from typing import Any
 
-from zoo import interrupts
+from zoo import interrupts, loading
 from zoo.errors import Interrupted, ZooError
 from zoo.model import on_device
 from zoo.ops.dispatch import chosen_plugins
-from zoo.provenance import IN_MEMORY
+from zoo.provenance import LIBRARY
+from zoo.registry import OURS
 from zoo.runs.checkpoint import Checkpoint
 from zoo.runs.directory import CURVE_FILE, INITIAL_FILE, RunDirectory, pattern_of
 from zoo.training.devices import memory_limit
+from zoo.training.identity import digest, identity
 from zoo.training.job import Job
 from zoo.training.progress import Progress
 from zoo.training.results import Result, SeedResult, Status
 from zoo.training.storage import (
     edited_code,
+    examples_digest,
     initial_progress,
+    require_data,
     restore_progress,
     to_checkpoint,
-    warn_of_edits,
 )
 from zoo.training.workers import Event, Finished, Pending, Scoring, run_seeds
 
@@ -57,7 +60,6 @@ class Session:
         self.began = time.monotonic() - self.record["result"]["seconds"]
         if len(self.record["result"]["seeds"]) < len(job.seeds):
             refuse_edited_code(run, job)
-        warn_of_edits(edited_code(self.record, job))
         self.latest: dict[int, Progress] = {}
         with job.settings(devices[0]):
             for seed in job.seeds:
@@ -71,7 +73,7 @@ class Session:
         self.results = {
             entry["seed"]: entry
             for entry in self.record["result"]["seeds"]
-            if entry["status"] == "diverged" or self.saved.get(entry["seed"]) == entry["step"]
+            if entry["status"] != "done" or self.saved.get(entry["seed"]) == entry["step"]
         }
         self.writer_class = require_tensorboard() if self.record.get("tensorboard") else None
         self.paces: list[Any] = []
@@ -99,6 +101,7 @@ class Session:
         pending = [Pending(job, s, self.latest.get(s)) for s in job.seeds if s not in self.results]
         if pending:
             refuse_edited_code(self.directory, job)
+            self._note_code()
             self.record["device"] = {
                 "platform": device.platform,
                 "kind": device.device_kind,
@@ -107,6 +110,18 @@ class Session:
             }
             self._report(None)
         return pending
+
+    def _note_code(self) -> None:
+        """Record what is needed to tell later whether the library and the task are the same."""
+        record = self.record
+        if record.get("library", LIBRARY) != LIBRARY:
+            if loading.is_pinned():
+                raise ZooError("zoo's own files changed during this sweep. Run it again.")
+            # The work of two versions is neither's, so no sweep takes it for its own.
+            record["library"] = digest([record["library"], LIBRARY])[:12]
+            record["identity"] = digest(identity(record))
+        if "examples" not in record and self.job.task.package != OURS:
+            record["examples"] = examples_digest(self.job)
 
     def take(self, event: Event) -> None:
         if isinstance(event, Finished):
@@ -155,7 +170,9 @@ class Session:
         """Checkpoints go first: the other files only ever repeat what those hold."""
         for seed, progress in self.latest.items():
             if progress.step != self.saved.get(seed, 0) and not progress.diverged_at:
-                self.directory.save_checkpoint(seed, progress.step, to_checkpoint(progress))
+                with self.job.settings(self.devices[0]):
+                    checkpoint = to_checkpoint(self.job, progress)
+                self.directory.save_checkpoint(seed, progress.step, checkpoint)
                 self.saved[seed] = progress.step
         rows = (row for seed in sorted(self.latest) for row in self.latest[seed].history)
         self.directory.write_metrics(rows)
@@ -192,8 +209,9 @@ def train_sessions(sessions: Sequence[Session]) -> bool:
 
 
 def refuse_edited_code(run: RunDirectory, job: Job) -> None:
-    """One result must not come from two versions. What lives in memory may change unedited."""
-    if files := [name for name in edited_code(run.read(), job) if name != IN_MEMORY]:
+    """One result must not come from two versions of the user's code or data."""
+    require_data(job)
+    if files := edited_code(run.read(), job):
         raise ZooError(
             f"{' and '.join(files)} changed after {run.path} was made, so it cannot go on. "
             "Restore that, or start a new run, from these weights with --init-from if you like."

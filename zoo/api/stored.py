@@ -12,12 +12,13 @@ from zoo.runs.checkpoint import Checkpoint
 from zoo.runs.directory import RunDirectory
 from zoo.training.devices import free_compiled_code
 from zoo.training.job import Job
+from zoo.training.results import failure
 from zoo.training.storage import (
     Code,
-    edited_code,
-    job_from_json,
+    require_same_model,
+    require_same_task,
+    stored_job,
     stored_model,
-    warn_of_edits,
 )
 
 
@@ -28,7 +29,7 @@ def load(
     model: str | Factory | None = None,
     layer: Any = None,
 ) -> SequenceModel:
-    """A run's trained model.
+    """A run's trained model. It is refused if it does not give the outputs that it gave then.
 
     Args:
         run_dir: The run directory.
@@ -42,28 +43,29 @@ def load(
         seed = int(record["seeds"][0])
     if seed is None or seed not in record["seeds"]:
         raise ZooError(f"{run.path} has seeds {record['seeds']}. Pass one as seed=, not {seed}.")
-    if entry := diverged(record, seed):
-        raise ZooError(f"seed {seed} of {run.path} diverged at step {entry['step']}.")
-    return stored_model(record, Code(model, layer=layer), newest_checkpoint(run, record, seed))
+    if entry := failed(record, seed):
+        raise ZooError(f"in {run.path}, {failure(entry)}{run.earlier_note()}")
+    return stored_model(run, Code(model, layer=layer), newest_checkpoint(run, record, seed))
 
 
-def open_job(record: Mapping[str, Any], code: Code) -> Job:
-    """A stored run's job, with a warning if its code has been edited since."""
+def open_job(run: RunDirectory, code: Code) -> Job:
+    """A stored run's job, unless its model or task is seen not to be the one that trained."""
     free_compiled_code()
-    job = job_from_json(record, code)
-    warn_of_edits(edited_code(record, job))
+    job, record = stored_job(run, code), run.read()
+    require_same_model(record, job.model, job.model_options)
+    require_same_task(record, job)
     return job
 
 
-def diverged(record: Mapping[str, Any], seed: int) -> dict[str, Any] | None:
-    """The seed's stored result, if it diverged."""
+def failed(record: Mapping[str, Any], seed: int) -> dict[str, Any] | None:
+    """The seed's stored result, if it ended without a score."""
     entries = record["result"]["seeds"]
-    return next((e for e in entries if e["seed"] == seed and e["status"] == "diverged"), None)
+    return next((e for e in entries if e["seed"] == seed and e["status"] != "done"), None)
 
 
 def started_seeds(run: RunDirectory, record: Mapping[str, Any]) -> list[int]:
     """The seeds that there is something to say about, with a warning for the others."""
-    started = [s for s in record["seeds"] if run.has_checkpoint(s) or diverged(record, s)]
+    started = [s for s in record["seeds"] if run.has_checkpoint(s) or failed(record, s)]
     if not started:
         raise ZooError(f"{run.path} has no checkpoint. Train it with: {run.resume_command()}")
     if waiting := [seed for seed in record["seeds"] if seed not in started]:

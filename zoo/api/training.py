@@ -12,6 +12,7 @@ from zoo.api.session import Session, refuse_edited_code, require_tensorboard, tr
 from zoo.api.warm_start import initial_weights, lengthen
 from zoo.errors import ZooError
 from zoo.ops import ScanMethod
+from zoo.provenance import one_version
 from zoo.recipe import Recipe
 from zoo.registry import Factory
 from zoo.runs.checkpoint import Checkpoint
@@ -20,11 +21,12 @@ from zoo.training.devices import free_compiled_code, memory_limit, select_device
 from zoo.training.job import Footprint, Job
 from zoo.training.rates import is_auto
 from zoo.training.results import Result, Status
-from zoo.training.storage import Code, job_from_json, job_to_json, package_versions
+from zoo.training.storage import Code, job_to_json, package_versions, stored_job
 from zoo.training.vetting import check_decay, check_shapes, check_values
 from zoo.training.workers import compiling_ahead
 
 
+@one_version()
 def train(
     model: str | Factory | None = None,
     task: str | Factory | None = None,
@@ -165,10 +167,11 @@ def resume(
 
     `model`, `layer`, `task` and `optimizer` name the code of a run that was not made from
     registered names. If that code has been edited, training on is refused. With `steps`, the run
-    goes on to that many steps in all: past any `stop_at`, and in a new stage from its end.
+    goes on to that many steps in all: past any `stop_at`, and in a new stage from its end. Any
+    result that it had is kept, as a run under `earlier/`.
     """
     run = RunDirectory(run_dir)
-    job = job_from_json(run.read(), Code(model, task, layer, optimizer), training=True)
+    job = stored_job(run, Code(model, task, layer, optimizer), training=True)
     devices = select_devices(device)
     free_compiled_code()
     with exclusive(run.path, "run"):
@@ -186,6 +189,6 @@ def resume_together(runs: Sequence[Path], code: Code, devices: Sequence[Any]) ->
         sessions = []
         for run in map(RunDirectory, runs):
             locks.enter_context(exclusive(run.path, "run"))
-            job = job_from_json(run.read(), code, training=True)
+            job = stored_job(run, code, training=True)
             sessions.append(Session(run, job, devices, None))
         train_sessions(sessions)

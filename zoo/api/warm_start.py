@@ -3,12 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
-from zoo.api.stored import diverged, is_last, newest_checkpoint
+from zoo.api.stored import failed, is_last, newest_checkpoint
 from zoo.errors import ZooError
 from zoo.runs.checkpoint import Checkpoint
-from zoo.runs.directory import ANALYSIS_FILE, SHIFTED_FILE, RunDirectory
+from zoo.runs.directory import RunDirectory
 from zoo.training.identity import digest, identity
 from zoo.training.job import Job
+from zoo.training.results import failure
 from zoo.training.storage import reported_prefix, restore_progress
 from zoo.values import convert
 
@@ -27,8 +28,8 @@ def initial_weights(job: Job, source: str | Path) -> Checkpoint:
             raise ZooError(
                 f"{run.path} has the seeds {record['seeds']}, and none to start seed {seed} from."
             )
-        if entry := diverged(record, theirs):
-            raise ZooError(f"seed {theirs} of {run.path} diverged at step {entry['step']}.")
+        if entry := failed(record, theirs):
+            raise ZooError(f"in {run.path}, {failure(entry)}")
         checkpoint = newest_checkpoint(run, record, theirs)
         unfinished += [] if is_last(record, checkpoint) else [checkpoint.digest]
         try:
@@ -53,13 +54,15 @@ def lengthen(run: RunDirectory, job: Job, steps: int) -> Job:
         for checkpoint in filter(None, map(run.load_checkpoint, job.seeds)):
             restore_progress(job, checkpoint)
     last = recipe.stages[-1]
-    ending = {"penalty": last.final_penalty or last.penalty, "final_penalty": None}
-    stages = (*recipe.stages, replace(last, steps=more, **ending)) if more else recipe.stages
+    penalty = last.penalty if last.final_penalty is None else last.final_penalty
+    stages = recipe.stages
+    if more:
+        stages += (replace(last, steps=more, penalty=penalty, final_penalty=None),)
     job = replace(job, recipe=replace(recipe, stages=stages), stop_at=None)
-    for name in (SHIFTED_FILE, ANALYSIS_FILE):
-        (run.path / name).unlink(missing_ok=True)
+    if record["result"]["seeds"]:
+        run.keep_as_earlier(f"steps-{recipe.steps}-{digest(identity(record))[:8]}")
     kept = {name: value for name, value in record.items() if name not in ("search", "stop_at")}
-    ended = [seed for seed in record["result"]["seeds"] if seed["status"] == "diverged"]
+    ended = [seed for seed in record["result"]["seeds"] if seed["status"] != "done"]
     result = {"seconds": record["result"]["seconds"], "seeds": ended}
     kept |= {"recipe": job.recipe.to_json(), "result": result}
     run.write(kept | {"identity": digest(identity(kept))})

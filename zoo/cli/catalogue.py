@@ -107,15 +107,19 @@ def check(
     layer: Layer = None,
     model_options: flags.ModelOptions = None,
     task_options: flags.TaskOptions = None,
+    lengths: Annotated[
+        list[int] | None,
+        Option("--length", min=2, max=16384, help="Instead of 13, 64, 131 and 256; repeatable."),
+    ] = None,
     as_json: flags.Json = False,
 ) -> None:
     """Test a model, layer or task against its contract."""
-    from zoo.testing import run_checks
+    from zoo.testing import LENGTHS, run_checks
 
     options = flags.parse_pairs("-m", model_options) | flags.parse_pairs("-t", task_options)
     with working("checking"):
         entry, options = _subject(name, layer, options)
-        problems = run_checks(entry, options)
+        problems = run_checks(entry, options, lengths=lengths or LENGTHS)
     passed = not any(problems.values())
     if as_json:
         checks = [{"name": k, "passed": not v, "problem": v} for k, v in problems.items()]

@@ -41,20 +41,23 @@ def print_result(result: "Result") -> None:
     print(f"recipe {result.method}, {result.steps:,} steps, {result.seconds:.1f} s\n")
     if result.trials:
         _print_trials(result.trials, result.lr)
-    points = result.curve or [{"options": {}, "seeds": [seed.to_json() for seed in result.seeds]}]
+    points = result.points
     varied = list(points[0]["options"]) if len(points) > 1 else []
     metrics, rows = _metrics(seed["eval"] for point in points for seed in point["seeds"]), []
     for point in points:
         for seed in point["seeds"]:
             start = [*(point["options"][name] for name in varied), seed["seed"]]
-            if seed["status"] == "diverged":
-                rows.append([*start, model, f"diverged at step {seed['step']}"])
+            if seed["status"] in ("diverged", "invalid"):
+                rows.append([*start, model, f"{seed['status']} at step {seed['step']}"])
                 continue
             step = seed.get("best_step") or seed["step"]
             own = model if step == result.steps else f"{model} at step {step:,}"
+            share = seed.get("repeated") or 0
+            remark = [f"{share:.0%} of these sequences were in training"] if share >= 0.005 else []
             for name, scores in [(own, seed["eval"]), *seed["baselines"].items()]:
-                rows.append([*start, name, *(_with_error(scores, metric) for metric in metrics)])
-                start = [""] * len(start)
+                cells = (_with_error(scores, metric) for metric in metrics)
+                rows.append([*start, name, *cells, *remark])
+                start, remark = [""] * len(start), []
     print_table([*varied, "seed", "", *(f"held-out {metric} ± s.e." for metric in metrics)], rows)
     print(f"\nRun and learning curve: {result.run_dir}")
 
@@ -69,7 +72,9 @@ def _print_trials(trials: list[dict[str, Any]], best: float | None) -> None:
             else "–"
             for m in metrics
         ]
-        steps = f"{mean(seed['step'] for seed in done):,.0f}" if done else "diverged"
+        steps = (
+            f"{mean(seed['step'] for seed in done):,.0f}" if done else trial["seeds"][0]["status"]
+        )
         edge = ", at the end of the range" * (trial is trials[0] or trial is trials[-1])
         verdict = f"best{edge}" if trial["lr"] == best else ""
         rows.append(

@@ -9,7 +9,7 @@ import zoo
 from zoo.cli import flags
 from zoo.cli.display import note, print_json, print_result
 from zoo.cli.progress import training_progress, working
-from zoo.runs.directory import RunDirectory
+from zoo.runs.directory import SCORED_FILE, RunDirectory
 
 if TYPE_CHECKING:
     from zoo.api import Result
@@ -130,7 +130,7 @@ def _draw_curve(result: "Result", out: Path | None) -> None:
     from zoo.report.curves import save_scored_curve
 
     trained = RunDirectory(result.run_dir).read()["task"]["options"]
-    path = out or result.run_dir / "scored-curve.png"
+    path = out or result.run_dir / SCORED_FILE
     save_scored_curve(result.to_json() | {"trained_at": trained}, path)
     note(f"Curve: {path}")
 
@@ -159,16 +159,21 @@ def analyze(
 
 
 def _conclude(result: "Result", as_json: bool) -> None:
+    from zoo.training.results import failure
+
     if as_json:
         print_json(result.to_json())
     else:
         print_result(result)
-    failed = [seed for seed in result.seeds if seed.status == "diverged" or seed.error]
-    for seed in failed:
-        if seed.status == "diverged":
-            cause = f"The task is at fault: {seed.error}" if seed.error else "Try a lower --lr."
-            note(f"Error: seed {seed.seed} diverged at step {seed.step}. {cause}")
-        else:
-            note(f"Error: seed {seed.seed}: {seed.error}")
-    if failed:
+    errors = []
+    for point in result.points:
+        where = "".join(f"with {name}={value}, " for name, value in point["options"].items())
+        for seed in point["seeds"]:
+            if cause := failure(seed):
+                errors.append(where + cause + ("" if seed.get("error") else " Try a lower --lr."))
+            elif seed.get("error"):
+                errors.append(f"seed {seed['seed']}: {seed['error']}")
+    for error in dict.fromkeys(errors):
+        note(f"Error: {error}{RunDirectory(result.run_dir).earlier_note()}")
+    if errors:
         raise Exit(1)

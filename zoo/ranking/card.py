@@ -77,22 +77,24 @@ def heading(card: Mapping[str, Any]) -> str:
 
 
 def summary(card: Mapping[str, Any]) -> Table:
-    """A row for each skill, from the card's JSON."""
+    """A row for each skill, from the card's JSON. A quick card has no spreads."""
+    columns = ["skill", "score", "spread", "place", "rate", "grades"]
+    if card["quick"]:
+        columns.remove("spread")
     rows = []
     for name, skill in card["skills"].items():
-        if skill["score"] is None:
-            rows.append([name, "diverged", "", "", "", ""])
-            continue
-        place, ties = f"{skill['rank']} of {skill['of']}", len(skill["ties"])
-        grades = (f"{label}: {sum(x) / len(x):.2f}" for label, x in skill["grades"].items())
-        rows.append(
-            [
-                name,
-                f"{skill['score']:.2f}",
-                "{:.2f} to {:.2f}".format(*skill["spread"]),
-                place + f", tied with {ties}" * bool(ties) if skill["of"] > 1 else "–",
-                f"{skill['lr']:g}",
-                ", ".join(grades),
-            ]
-        )
-    return Table("", ["skill", "score", "spread", "place", "rate", "grades"], rows)
+        cells = {"skill": name, "score": "diverged"}
+        if skill["score"] is not None:
+            place = f"{skill['rank']} of {skill['of']}"
+            if skill["ties"]:
+                place += f", tied with {len(skill['ties'])}"
+            grades = (f"{label}: {sum(x) / len(x):.2f}" for label, x in skill["grades"].items())
+            cells |= {
+                "score": f"{skill['score']:.2f}",
+                "spread": " to ".join(f"{end:.2f}" for end in skill["spread"] or ()),
+                "place": place if skill["of"] > 1 else "–",
+                "rate": f"{skill['lr']:g}",
+                "grades": ", ".join(grades),
+            }
+        rows.append([cells.get(column, "") for column in columns])
+    return Table("", columns, rows)

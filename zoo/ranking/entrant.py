@@ -13,7 +13,7 @@ from zoo.model import SequenceModel, parameter_count, state_size
 from zoo.options import option_key
 from zoo.pattern import Pattern
 from zoo.ranking import suite
-from zoo.testing import failures, run_checks
+from zoo.testing import LENGTHS, failures, run_checks
 from zoo.training.job import Job
 
 STATE_LENGTH = 64
@@ -49,7 +49,7 @@ class Entrant:
             )
         pattern = Pattern.of(layer)
         depth = max(suite.DEPTH, len(pattern.layers))
-        job = _job(layer, {**options, **suite.BACKBONE, "layers": depth})
+        job = _job(layer, _in_backbone(layer, options, layers=depth))
         width = matching_width(job, suite.PARAMETERS, _inner_parameters)
         model = replace(job, model_options=job.model_options | {"hidden_size": width}).outline()[0]
         size = Size(depth, width, _inner_parameters(model), state_size(model, STATE_LENGTH))
@@ -70,20 +70,29 @@ class Entrant:
 
     @property
     def model_options(self) -> dict[str, Any]:
-        sizes = {"layers": self.size.layers, "hidden_size": self.size.width}
-        return {**self.options, **suite.BACKBONE, **sizes}
+        size = self.size
+        return _in_backbone(self.layer, self.options, layers=size.layers, hidden_size=size.width)
 
     def job(self) -> Job:
         """Its model on the suite's first task."""
         return _job(self.layer, self.model_options)
 
     def check(self) -> None:
-        """`zoo check` on each of its layers, at the width that they will have."""
+        """`zoo check` on each of its layers, at the width and the lengths that they will meet."""
+        lengths = {*LENGTHS, *suite.lengths()}
         pattern = (options := self.job().model_options)["pattern"]
         for label, layer in dict(zip(pattern.labels, pattern.layers, strict=True)).items():
             own = {name: options[f"{label}.{name}"] for name in layer.options}
-            if lines := failures(run_checks(layer, own, (self.size.width,))):
+            if lines := failures(run_checks(layer, own, (self.size.width,), lengths)):
                 raise ZooError(f"{layer} fails zoo check, so it is not ranked:\n{lines}")
+
+
+def _in_backbone(layer: Any, options: Mapping[str, Any], **sizes: int) -> dict[str, Any]:
+    """A layer's options with the suite's, which leave any of the layer's of the same name alone."""
+    pattern, backbone = Pattern.of(layer), suite.BACKBONE | sizes
+    shared = {name for own in backbone for name in pattern.targets(own)}
+    shared -= {name for given in options for name in pattern.targets(given)}
+    return {name: pattern.options()[name].default for name in shared} | {**options, **backbone}
 
 
 def _job(layer: Any, options: Mapping[str, Any]) -> Job:

@@ -19,16 +19,17 @@ def standings(
     """A line for each layer and a panel for each skill, with any layer of one's own on top."""
     results = [in_skill(rows, skill.name, quick) for skill in suite.SKILLS]
     names = sorted(results[0], key=lambda name: -sum(each[name].score for each in results))
-    title = "Each seed (ticks), their mean (dot) and its spread (bar)"
+    title = "One seed of each layer" if quick else "Each seed (ticks), their mean and its spread"
     size = (2.3, 1.3 + 0.23 * (len(names) + bool(own)))
     figure, panels = new_figure(title, 1, len(suite.SKILLS), size)
     for panel, skill, others in zip(panels, suite.SKILLS, results, strict=True):
         lines = [(others[name], COLOURS[0]) for name in names]
         if own:
             lines.insert(0, (own[skill.name], _OWN))
-            panel.axvspan(*own[skill.name].spread, color=_OWN, alpha=0.12, linewidth=0)
+            panel.axvline(own[skill.name].score, color=_OWN, alpha=0.4, linewidth=1)
         for y, (result, colour) in enumerate(lines):
-            panel.plot(result.spread, [y, y], color=colour, alpha=0.35, linewidth=4)
+            if result.spread:
+                panel.plot(result.spread, [y, y], color=colour, alpha=0.35, linewidth=4)
             panel.plot(result.seeds, [y] * len(result.seeds), "|", color=GREY, markersize=5)
             panel.plot(result.score, y, "o", color=colour, markersize=4)
         panel.set(title=skill.name, xlim=(-0.04, 1.04), ylim=(len(lines) - 0.4, -0.6))

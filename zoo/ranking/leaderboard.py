@@ -30,7 +30,8 @@ def _scores(rows: list[Row]) -> Table:
     def cell(row: Row, skill: str) -> str:
         result = row.whole[skill]
         place, marks = result.rank(in_skill(rows, skill, False)), _marks(result, [*result.grades])
-        return "{:.2f}{} ({:.2f}–{:.2f}) #{}".format(result.score, marks, *result.spread, place)
+        spread = "–".join(f"{end:.2f}" for end in result.spread or ())
+        return f"{result.score:.2f}{marks} ({spread}) #{place}"
 
     skills = [skill.name for skill in suite.SKILLS]
     lines = [

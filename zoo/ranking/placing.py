@@ -11,6 +11,7 @@ from typing import Any
 from zoo import loading
 from zoo.errors import ZooError
 from zoo.experiments.sweeping import Sweeper
+from zoo.provenance import one_version
 from zoo.ranking import references, suite
 from zoo.ranking.card import Card, Reading
 from zoo.ranking.entrant import Entrant
@@ -23,6 +24,7 @@ from zoo.training.devices import select_devices
 from zoo.values import MAX_INTEGER, convert
 
 
+@one_version()
 def rank(
     layer: Any,
     *,

@@ -9,7 +9,7 @@ from scipy.special import stdtrit
 
 from zoo.ranking.suite import DOUBT, NOISE, RATES, SOLVED
 
-_LEAST_SPREAD, _ONE_SEED_SPREAD = 0.01, 0.05
+_LEAST_SPREAD = 0.01
 
 
 def solving(scores: Sequence[float]) -> int:
@@ -49,13 +49,16 @@ class SkillResult:
         return mean(self.seeds)
 
     @property
-    def spread(self) -> tuple[float, float]:
-        """Where as many fresh seeds should score, by Student's t, at this rate or a rival."""
-        count, reach, loss = len(self.seeds), _ONE_SEED_SPREAD, 0.0
-        if count > 1:
-            reach = float(stdtrit(count - 1, 0.975)) * stdev(self.seeds) * math.sqrt(2 / count)
-            reach, loss = max(reach, _LEAST_SPREAD), self._loss_at_a_rival()
-        return max(0.0, self.score - loss - reach), min(1.0, self.score + reach)
+    def spread(self) -> tuple[float, float] | None:
+        """Where as many fresh seeds should score, by Student's t, at this rate or a rival.
+
+        One seed has none.
+        """
+        if (count := len(self.seeds)) == 1:
+            return None
+        reach = float(stdtrit(count - 1, 0.975)) * stdev(self.seeds) * math.sqrt(2 / count)
+        reach = max(reach, _LEAST_SPREAD)
+        return max(0.0, self.score - self._loss_at_a_rival() - reach), min(1.0, self.score + reach)
 
     def _loss_at_a_rival(self) -> float:
         """Other seeds may choose any rate at which one seed did as well as one at the best.
@@ -75,13 +78,10 @@ class SkillResult:
     def at_edge(self) -> bool:
         return self.lr in (RATES[0], RATES[-1]) and not self.always_diverged
 
-    def is_behind(self, other: "SkillResult") -> bool:
-        """Two results whose spreads overlap tie."""
-        return self.spread[1] < other.spread[0]
-
     def rank(self, others: Mapping[str, "SkillResult"]) -> int:
-        """One more than the number of others that are clearly ahead."""
-        return 1 + sum(map(self.is_behind, others.values()))
+        """One more than the number of others that score higher, to the two digits shown."""
+        return 1 + sum(round(other.score, 2) > round(self.score, 2) for other in others.values())
 
     def ties(self, others: Mapping[str, "SkillResult"]) -> list[str]:
-        return [k for k, x in others.items() if not (self.is_behind(x) or x.is_behind(self))]
+        """Those that have the same score, to the two digits shown."""
+        return [k for k, other in others.items() if round(other.score, 2) == round(self.score, 2)]

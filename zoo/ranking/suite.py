@@ -62,6 +62,11 @@ class Lesson:
         """Whether it is scored past the training length."""
         return "length" in self.scored
 
+    @property
+    def length(self) -> int:
+        """Of a training sequence. In regression that is the examples and one query."""
+        return self.options.get("length") or self.options["pairs"] + 1
+
 
 @dataclass(frozen=True, eq=False)
 class Skill:
@@ -144,3 +149,9 @@ SKILLS = (
     Skill("parity", "keep a running sum modulo 2", (_beyond("Z2", 16, 1000),), "automaton"),
     Skill("group", "keep a running product in S3", (_beyond("S3", 16, 1500),), "automaton"),
 )
+
+
+def lengths() -> set[int]:
+    """Every length at which a layer is trained or scored."""
+    lessons = [lesson for skill in SKILLS for lesson in skill.lessons]
+    return {x.length for x in lessons} | {x.scored["length"] for x in lessons if x.goes_beyond}

@@ -106,7 +106,7 @@ def _finish(
     ordered = sorted(analyses, key=lambda run: not run.lesson.scored)
     runs = sweeper.run([_sweep(entrant, run, analyses[run]) for run in ordered])
     for swept in runs:
-        if swept.status not in ("done", "diverged"):
+        if swept.status not in ("done", "diverged", "invalid"):
             raise RunError(f"{swept.run_dir} failed, so there is no card: {swept.error}")
     return {run: swept.run_dir for run, swept in zip(ordered, runs, strict=True)}
 

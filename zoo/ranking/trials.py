@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from zoo.errors import RunError
 from zoo.ranking.suite import SOLVED, Lesson
 from zoo.runs.directory import SHIFTED_FILE, RunDirectory
 from zoo.runs.forms import shifted_fault
+from zoo.training.results import failure
 
 _IMPROVEMENT = 0.02
 """A run is still improving if its last third cut the loss by this share of the trivial loss."""
@@ -17,7 +19,7 @@ _IMPROVEMENT = 0.02
 
 @dataclass(frozen=True)
 class Trial:
-    """A run that diverged scores 0 throughout.
+    """A run that diverged, or whose outputs are not finite on long inputs, scores 0 throughout.
 
     Attributes:
         grades: The held-out score of each grade.
@@ -38,13 +40,16 @@ class Trial:
     def read(cls, run_dir: Path, lesson: Lesson) -> "Trial":
         run = RunDirectory(run_dir)
         (result,) = run.read()["result"]["seeds"]
-        if result["status"] == "diverged":
-            return cls(run_dir, {grade.label: 0.0 for grade in lesson.grades}, diverged=True)
+        lost = cls(run_dir, {grade.label: 0.0 for grade in lesson.grades}, diverged=True)
+        if _diverged(run_dir, result):
+            return lost
         trivial = result["baselines"][lesson.trivial]
         trained, curve = _score(result["eval"], trivial), ()
         if lesson.scored:
             (changed,) = (run.read_extra(SHIFTED_FILE, shifted_fault) or {})["curve"]
             (result,) = changed["seeds"]
+            if _diverged(run_dir, result):
+                return lost
             if lesson.goes_beyond:
                 (positions,) = changed["by_position"].values()
                 curve = tuple(_scaled(x, trivial["accuracy"]) for x in positions["accuracy"])
@@ -62,15 +67,21 @@ class Trial:
         )
 
 
-def _scaled(accuracy: float | None, chance: float) -> float:
-    """Outputs that overflow on long inputs have no accuracy, and count as guesses."""
-    return 0.0 if accuracy is None else (accuracy - chance) / (1 - chance)
+def _diverged(run_dir: Path, result: Mapping[str, Any]) -> bool:
+    """One run that looks ahead casts doubt on all the layer's scores."""
+    if result["status"] == "invalid":
+        raise RunError(f"there is no card, since in {run_dir}, {failure(result)}")
+    return result["status"] == "diverged"
+
+
+def _scaled(accuracy: float, chance: float) -> float:
+    return (accuracy - chance) / (1 - chance)
 
 
 def _score(scores: Mapping[str, Any], trivial: Mapping[str, Any]) -> float:
     if "accuracy" in trivial:
         return max(0.0, _scaled(scores["accuracy"], trivial["accuracy"]))
-    return 0.0 if scores["loss"] is None else max(0.0, 1 - scores["loss"] / trivial["loss"])
+    return max(0.0, 1 - scores["loss"] / trivial["loss"])
 
 
 def _late_gain(losses: list[float]) -> float:

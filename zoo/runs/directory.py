@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -25,8 +26,13 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 2
 SWEEP_FILE, SHIFTED_FILE, ERROR_FILE = "sweep.json", "shifted.json", "error.txt"
 CURVE_FILE, ANALYSIS_FILE = "learning-curve.png", "analysis/analysis.json"
-INITIAL_FILE, TRIALS_FOLDER = "initial.safetensors", "trials"
-_OWN_FILES = ("run.json", "metrics.jsonl", "checkpoints", CURVE_FILE, TRIALS_FOLDER)
+INITIAL_FILE, TRIALS_FOLDER, EARLIER_FOLDER = "initial.safetensors", "trials", "earlier"
+POSITIONS_FILE, SCORED_FILE = "loss-by-position.png", "scored-curve.png"
+
+# What a run needs to go on, and what belongs to its result at one length of training.
+_STATE = ("run.json", "metrics.jsonl", "checkpoints", INITIAL_FILE, "tensorboard", CURVE_FILE)
+_FINDINGS = (POSITIONS_FILE, SCORED_FILE, SHIFTED_FILE, "analysis", TRIALS_FOLDER)
+_OWN_FILES = (*_STATE, *_FINDINGS, ERROR_FILE, EARLIER_FOLDER)
 
 
 @contextmanager
@@ -79,7 +85,10 @@ class RunDirectory:
                     f"{run.path} already holds a run. Choose another --out, or continue it with: "
                     f"{run.resume_command()}"
                 )
-            if taken := [name for name in _OWN_FILES if (run.path / name).exists()]:
+            taken = [name for name in _OWN_FILES if (run.path / name).exists()]
+            if taken == [INITIAL_FILE] and initial == (run.path / INITIAL_FILE).read_bytes():
+                taken = []  # This very run was killed as it was made.
+            if taken:
                 raise ZooError(f"{run.path} already holds '{taken[0]}'. Choose another --out.")
             try:
                 if initial:
@@ -92,6 +101,32 @@ class RunDirectory:
     def trial(self, rate: float) -> "RunDirectory":
         """The run at one of the rates that `--lr auto` tries."""
         return RunDirectory(self.path / TRIALS_FOLDER / f"lr-{rate}")
+
+    def keep_as_earlier(self, name: str) -> None:
+        """Copy the run into `earlier/`, and leave here only what training on needs."""
+        kept = self.path / EARLIER_FOLDER / name
+        partial = self.path / ".earlier.partial"
+        try:
+            if not kept.exists():
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir()
+                for part in _STATE:
+                    if (source := self.path / part).exists():
+                        copy = shutil.copytree if source.is_dir() else shutil.copy2
+                        copy(source, partial / part)
+                kept.parent.mkdir(exist_ok=True)
+                partial.rename(kept)
+            for part in _FINDINGS:
+                if (self.path / part).exists() and not (kept / part).exists():
+                    (self.path / part).rename(kept / part)
+        except OSError as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise RunError(f"could not copy the run to {kept}: {error}. It is intact.") from None
+
+    def earlier_note(self) -> str:
+        """A sentence that names the results kept from before the run was lengthened, if any."""
+        kept = sorted(str(file.parent) for file in self.path.glob(f"{EARLIER_FOLDER}/*/run.json"))
+        return f" Its result before it trained on is kept in {' and '.join(kept)}." if kept else ""
 
     def exists(self) -> bool:
         return (self.path / "run.json").exists()

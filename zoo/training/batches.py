@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Literal, get_args
 
 import equinox as eqx
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
+from zoo.recipe import Recipe
 from zoo.task import Example, Split, Task, has_ids, sampler, sequence_length, with_rows
 from zoo.training.compiling import run_often
 
@@ -56,14 +58,13 @@ def fresh_batches(
     They come in blocks, each drawn from its own key, up to the block that completes the count
     or, if `exact`, up to that sequence. Surplus sequences in a batch have no weight.
     """
-    example = eqx.filter_eval_shape(sampler(task), key)
-    size = _batch_size(length := example.weights.shape[0])
-    block = max(2, min(size, 2**22 // (length * task.in_size)))
-    blocks, unit = size // block if has_ids(example) else 1, 1 if exact else block
+    length, (blocks, block) = sequence_length(task), _blocks(task)
+    unit = 1 if exact else block
     for first in range(
         0, math.ceil(_SEQUENCES_PER_POSITION * max(positions, 4096) / block), blocks
     ):
-        batch = _fresh(task, key, first + np.arange(blocks), block)
+        indices = np.repeat(first + np.arange(blocks), block)
+        batch = _drawn(task, key, indices, np.tile(np.arange(block), blocks))
         counts = np.count_nonzero(np.reshape(batch.weights, (-1, unit * length)), axis=1)
         wanted = np.repeat(counts.cumsum() - counts < positions, unit)
         yield Example(
@@ -73,14 +74,49 @@ def fresh_batches(
             return
 
 
+def training_examples(
+    task: Task, seed: int, recipe: Recipe, steps: int
+) -> Iterator[tuple[Example, float]]:
+    """What a seed's first steps drew, in batches, each with the share of it that is then done."""
+    key, size = key_for(seed, "training"), math.prod(_blocks(task))
+    origins = accumulate((stage.steps for stage in recipe.stages), initial=0)
+    spans = [
+        (origin, stage.batch_size, stage.batch_size * min(stage.steps, steps - origin))
+        for origin, stage in zip(origins, recipe.stages, strict=False)
+        if origin < steps
+    ]
+    done, total = 0, sum(count for *_, count in spans)
+    for origin, batch_size, count in spans:
+        for first in range(0, count, size):
+            # The last example fills up the last batch.
+            step, place = np.divmod(np.minimum(first + np.arange(size), count - 1), batch_size)
+            done += min(size, count - first)
+            yield _drawn(task, key, origin + step, place), done / total
+
+
+def _blocks(task: Task) -> tuple[int, int]:
+    """How many blocks make a batch of fresh examples, and how many sequences a block."""
+    example = eqx.filter_eval_shape(sampler(task), jax.random.key(0))
+    size = _batch_size(length := example.weights.shape[0])
+    block = max(2, min(size, 2**22 // (length * task.in_size)))
+    return size // block if has_ids(example) else 1, block
+
+
 def _batch_size(length: int) -> int:
     return max(2, min(256, 4096 // length))
 
 
 @run_often
-def _fresh(task: Task, key: PRNGKeyArray, indices: Int[ArrayLike, " blocks"], size: int) -> Example:
-    keys = jax.vmap(lambda index: jax.random.split(jax.random.fold_in(key, index), size))(indices)
-    return jax.vmap(sampler(task))(keys.ravel())
+def _drawn(
+    task: Task, key: PRNGKeyArray, draws: Int[ArrayLike, " batch"], places: Int[ArrayLike, " batch"]
+) -> Example:
+    """For each pair, the example at that place in `draw_compact(task, fold_in(key, draw), ...)`."""
+
+    def one(draw: Int[Array, ""], place: Int[Array, ""]) -> Example:
+        # With partitionable keys, which every job uses, this is what `split` gives at that place.
+        return sampler(task)(jax.random.fold_in(jax.random.fold_in(key, draw), place))
+
+    return jax.vmap(one)(jnp.asarray(draws), jnp.asarray(places))
 
 
 @run_often

@@ -1,9 +1,5 @@
 """What can be wrong with the values in a task's examples."""
 
-import math
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-
 import jax
 import numpy as np
 
@@ -54,22 +50,3 @@ def count_fault(task: Task, batch: Example) -> str | None:
         if most and found > most
         else None
     )
-
-
-def repeated_share(batches: Sequence[Example], drawn: int) -> float:
-    """The share of fresh examples that so many earlier draws would hold, judged by these batches.
-
-    Examples that end at the same position are alike with about the frequency seen among their
-    pairs here. Over all lengths at once, the short ones would make the long ones seem few.
-    """
-    by_end = defaultdict[int, Counter[bytes]](Counter)
-    for batch in batches:
-        ends = (np.asarray(batch.weights) != 0)[:, ::-1].argmax(1)
-        for end, row in zip(ends, np.asarray(batch.inputs), strict=True):
-            by_end[end][row.tobytes()] += 1
-    total, share = sum(counts.total() for counts in by_end.values()), 0.0
-    for counts in by_end.values():
-        if (equal := sum(math.comb(count, 2) for count in counts.values())) >= 5:
-            part = counts.total() / total
-            share -= part * math.expm1(-drawn * part * equal / math.comb(counts.total(), 2))
-    return share

@@ -1,6 +1,5 @@
-"""A run's identity: its settings where they differ from the defaults, and the user's code.
+"""A run's identity: its settings where they differ from the defaults, and all the code behind it.
 
-So a release that adds an option leaves every identity as it is, and an edit to a plugin does not.
 Seeds are no part of it: runs of one identity are repeats of one experiment.
 """
 
@@ -8,17 +7,15 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from zoo.data_file import DataFile
 from zoo.errors import ZooError
 from zoo.options import Option
 from zoo.pattern import patterns
-from zoo.provenance import sha256
+from zoo.provenance import IN_MEMORY, sha256
 from zoo.recipe import Stage
 from zoo.registry import MODELS, OURS, TASKS, Entry
-from zoo.runs.files import to_json
 from zoo.values import storable
 
 KINDS = ("model", "task")
@@ -29,6 +26,7 @@ _DEFAULTS = {
     "stop_at": None,
     "eval_size": None,
     "initial": None,
+    "library": None,
 }
 
 
@@ -131,7 +129,7 @@ def changed_options(kind: str, entry: Mapping[str, Any]) -> dict[str, Any]:
     """A stored model's or task's options that are not at their defaults."""
     if "changed" in entry:
         return entry["changed"]
-    # Format 1 does not say. A built-in's defaults never change, so today's are right.
+    # Format 1 does not say, so today's defaults decide.
     registry = MODELS if kind == "model" else TASKS
     if entry["package"] == OURS and entry["name"] in registry.names():
         known = registry.get(entry["name"]).options
@@ -154,34 +152,11 @@ def edited(stored: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
         return [f"the version of {stored['package']}"] * bool(
             is_other and stored["version"] != current["version"]
         )
-    then, now = stored["code"], current["code"]
     # By content, so that a file may move or take another name.
-    differing = [name for name, value in now.items() if value not in then.values()]
-    return differing or [name for name, value in then.items() if value not in now.values()]
-
-
-def is_format_1_twin(folder: Path, stored: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
-    """Whether a format-1 sweep made this folder for the run that `current` describes.
-
-    That format named a folder after a hash of every option and of the text of a model's file.
-    """
-    parts = {key: stored[key] for key in ("model", "task", "recipe", "seeds", "precision", "scan")}
-    parts["seeds"], same = None, {}
-    for kind in KINDS:
-        then, now = stored[kind], current[kind]
-        shared = all(now["options"].get(name) == value for name, value in then["options"].items())
-        if not shared or now["changed"].keys() - then["options"].keys() or edited(then, now):
-            return False
-        parts[kind] = then | {"package": None, "version": None}
-        location, _, factory = now["name"].rpartition(":")
-        if location.endswith(".py"):
-            with suppress(OSError):
-                parts[kind]["name"] = [factory, Path(location).read_bytes().hex()]
-        elif then["name"] != now["name"]:
-            return False
-        same[kind] = now
-    named = f"-{sha256(to_json(parts))[:8]}-seed" in folder.name
-    return named and identity({**stored, **same}) == identity(current)
+    then = stored["code"].values()
+    return [
+        name for name, value in current["code"].items() if value not in then and name != IN_MEMORY
+    ]
 
 
 def without_rate(found: Mapping[str, Any]) -> str:

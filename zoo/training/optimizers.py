@@ -1,6 +1,7 @@
 """Optimisers: what the trainer takes for one, and the built-in ones."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -51,14 +52,24 @@ class Optimizer:
         """The transformation at this rate. Its state does not depend on which."""
         made = self.source
         if self.takes_rate:
-            # Decay is the recipe's, which spares recurrence parameters.
-            decays = "weight_decay" in inspect.signature(made).parameters
-            made = made(rate, **{"weight_decay": 0.0} if decays else {})
+            made = made(rate, weight_decay=0.0) if _leaves_decay_open(made) else made(rate)
         elif callable(made):
             made = made()
         if not isinstance(made, optax.GradientTransformation):
             raise ZooError(f"it must return an Optax transformation, not {type(made).__name__}.")
         return optax.with_extra_args_support(made)
+
+
+def _leaves_decay_open(function: Callable[..., Any]) -> bool:
+    """Whether it takes a `weight_decay` that the user has not chosen: none, or Optax's default.
+
+    Decay is then the recipe's, which spares recurrence parameters.
+    """
+    if isinstance(function, partial):
+        return "weight_decay" not in function.keywords and _leaves_decay_open(function.func)
+    decay = inspect.signature(function).parameters.get("weight_decay")
+    is_optax = getattr(function, "__module__", "").partition(".")[0] == "optax"
+    return decay is not None and (is_optax or decay.default is decay.empty)
 
 
 def _descending(direction: optax.GradientTransformation, rate: Float[Array, ""]) -> Any:

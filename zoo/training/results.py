@@ -1,5 +1,6 @@
 """What training and evaluation return."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -12,16 +13,18 @@ class SeedResult:
     """One seed. Scores map each metric to its mean, and `NAME_stderr` to its standard error.
 
     Attributes:
-        status: `done`, `diverged`, or `unfinished` for a run evaluated before its end.
+        status: `done`; `diverged`; `invalid` for a model that looks ahead; or `unfinished` for a
+            run evaluated before its end.
         step: The steps taken; for a seed that diverged, the step at which it did.
-        eval: Scores on held-out sequences; the loss is `None` after divergence.
+        eval: Scores on held-out sequences; the loss is `None` if it diverged or is invalid.
         baselines: Each baseline's scores on those same sequences.
         validation: Scores on other held-out sequences, for choosing among runs.
         parameters: The size of the final model.
-        model: The final model; `None` after divergence.
+        model: The final model; `None` if it has no score.
         best_step: On a finite task, the step whose weights did best on validation data. Those
             are the final model.
         error: What is wrong with this result, where more is known than the status says.
+        repeated: On a generated task, the share of held-out sequences that training also drew.
     """
 
     seed: int
@@ -34,6 +37,7 @@ class SeedResult:
     model: SequenceModel | None = field(default=None, repr=False, compare=False)
     error: str | None = None
     best_step: int | None = None
+    repeated: float | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "model"}
@@ -67,6 +71,11 @@ class Result:
     curve: list[dict[str, Any]] | None = None
     kernels: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def points(self) -> list[dict[str, Any]]:
+        """The `options` and `seeds` of each setting scored, as JSON. Training scores one."""
+        return self.curve or [{"options": {}, "seeds": [seed.to_json() for seed in self.seeds]}]
+
     def to_json(self) -> dict[str, Any]:
         seeds = [seed.to_json() for seed in self.seeds]
         return vars(self) | {"run_dir": str(self.run_dir), "seeds": seeds}
@@ -90,3 +99,13 @@ class Status:
     scored: float | None = None
     validation: dict[str, float | None] = field(default_factory=dict)
     lr: float | None = None
+
+
+def failure(seed: Mapping[str, Any]) -> str | None:
+    """Why a seed, as JSON, has no score, if it has none."""
+    if seed["status"] == "invalid":
+        return f"seed {seed['seed']} has no score: {seed['error']}"
+    if seed["status"] != "diverged":
+        return None
+    cause = f": {seed['error']}" if seed.get("error") else "."
+    return f"seed {seed['seed']} diverged at step {seed['step']}{cause}"

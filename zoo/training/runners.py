@@ -1,7 +1,6 @@
 """Running spans of one stage on the devices, for seeds whose states come and go as host arrays."""
 
 import threading
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -98,8 +97,6 @@ class SecondOrder:
 
     def __call__(self, states: Sequence[TrainState], start: int, stop: int) -> list[TrainState]:
         ((model, damping, tally),) = states
-        if not second_order.applies(model, self.task, self.stage.batch_size):
-            warnings.warn("this fit is too large for Levenberg-Marquardt steps.", stacklevel=1)
         for step in range(start, stop):
             penalty = float(Schedule.of(self.stage).at(step - self.origin)[1])
             key = jax.random.fold_in(self.key, step)

@@ -47,11 +47,13 @@ def score(
     positions: int | None = None,
     with_baselines: bool = True,
     progress: Callable[[float], None] = lambda _share: None,
+    watch: Callable[[Example], None] = lambda _batch: None,
 ) -> tuple[Scores, dict[str, Scores]]:
     """The scores of the model and of each baseline, all on the same sequences.
 
     Those are a finite task's whole split. Otherwise they depend on the task and key alone, and
-    hold at least `positions` scored positions, or the task's usual number.
+    hold at least `positions` scored positions, or the task's usual number. `watch` is shown each
+    batch of them.
     """
     wanted, total = held_out_size(task, positions), task.split_size(split)
 
@@ -59,6 +61,7 @@ def score(
         done = 0
         for batch in held_out(task, key, split, wanted, exact=positions is not None):
             progress(done / (total or wanted))
+            watch(batch)
             yield batch
             done += len(batch.weights) if total else int(np.count_nonzero(batch.weights))
 
@@ -81,6 +84,11 @@ def score_batches(
     sums = jax.tree.map(lambda *xs: np.concatenate(xs, dtype=np.float64), *parts)
     own, *others = (_summarise(task.objective, *entry) for entry in sums)
     return own, dict(zip(baselines(task), others, strict=True)) if others else {}
+
+
+def sequence_losses(model: SequenceModel, task: Task, batch: Example) -> np.ndarray:
+    """Each sequence's weighted loss, summed over its positions."""
+    return np.asarray(_model_sums(model, task, batch)[0]["loss"], np.float64)
 
 
 def by_position(

@@ -1,5 +1,6 @@
 """Levenberg-Marquardt steps in float64, which finish a small least-squares fit."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,26 +10,21 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from zoo.model import SequenceModel, parameter_count, recurrent_mask, trainable
-from zoo.task import Example, SquaredError, Task, scored_suffix, sequence_length
+from zoo.model import SequenceModel, recurrent_mask, trainable
+from zoo.task import Example, Task
 from zoo.training.batches import draw
 from zoo.training.losses import predict
 
 MAX_PARAMETERS, MAX_JACOBIAN = 4000, 2**26
-"""A step is cubic in the parameters and holds the whole Jacobian; a larger fit is left as it is."""
+"""An exact step is cubic in the parameters and holds the whole Jacobian. A larger fit takes its
+steps by conjugate gradients."""
+
+_ITERATIONS, _PROBES = 50, 8
 
 INITIAL_DAMPING = 1e-6
 
 _ROUNDING = 2e-13
 """A loss of this share of the targets' mean square is float32's rounding, and needs no step."""
-
-
-def applies(model: SequenceModel, task: Task, size: int) -> bool:
-    """Whether this is a least-squares problem that is small enough."""
-    parameters = parameter_count(model)
-    residuals = size * (scored_suffix(task) or sequence_length(task)) * task.out_size
-    small = parameters <= MAX_PARAMETERS and parameters * residuals <= MAX_JACOBIAN
-    return small and isinstance(task.objective, SquaredError)
 
 
 class Outcome(NamedTuple):
@@ -61,12 +57,67 @@ def _jacobian(
     return jax.lax.map(linear, jnp.eye(np.size(vector)), batch_size=4)
 
 
+@eqx.filter_jit
+def _forward(
+    tangent: Float[ArrayLike, " parameters"], vector: Float[ArrayLike, " parameters"], *fit: Any
+) -> Float[Array, " residuals"]:
+    return jax.jvp(lambda v: _residuals(v, *fit), [vector], [tangent])[1]
+
+
+@eqx.filter_jit
+def _backward(
+    cotangent: Float[ArrayLike, " residuals"], vector: Float[ArrayLike, " parameters"], *fit: Any
+) -> Float[Array, " parameters"]:
+    return jax.vjp(lambda v: _residuals(v, *fit), vector)[1](cotangent)[0]
+
+
+class _Equations(NamedTuple):
+    """The normal equations: `Jᵀr`, the diagonal of `JᵀJ`, and `d, b -> (JᵀJ + diag(d))⁻¹ b`."""
+
+    gradient: np.ndarray
+    diagonal: np.ndarray
+    solve: Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+def _exact(residuals: np.ndarray, vector: np.ndarray, *fit: Any) -> _Equations:
+    import scipy.linalg  # Slow to import, and few recipes come here.
+
+    jacobian = np.asarray(_jacobian(vector, *fit))
+    curvature = jacobian @ jacobian.T
+
+    def solve(added: np.ndarray, right: np.ndarray) -> np.ndarray:
+        try:
+            factor = scipy.linalg.cho_factor(curvature + np.diag(added))
+        except np.linalg.LinAlgError:
+            return np.zeros_like(right)
+        return scipy.linalg.cho_solve(factor, right)
+
+    return _Equations(jacobian @ residuals, np.diag(curvature), solve)
+
+
+def _iterative(residuals: np.ndarray, vector: np.ndarray, *fit: Any) -> _Equations:
+    """Without the Jacobian. The diagonal is estimated from products with random signs."""
+    from scipy.sparse import diags_array
+    from scipy.sparse.linalg import LinearOperator, cg
+
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (_PROBES, len(residuals)))
+    diagonal = np.square([_backward(each, vector, *fit) for each in signs]).mean(0)
+
+    def solve(added: np.ndarray, right: np.ndarray) -> np.ndarray:
+        def product(x: np.ndarray) -> np.ndarray:
+            return np.asarray(_backward(_forward(x, vector, *fit), vector, *fit)) + added * x
+
+        matrix = LinearOperator((len(right),) * 2, matvec=product, dtype=float)  # pyright: ignore[reportCallIssue]
+        scaling = diags_array(1 / np.maximum(diagonal + added, 1e-100))
+        return cg(matrix, right, maxiter=_ITERATIONS, M=scaling)[0]
+
+    return _Equations(np.asarray(_backward(residuals, vector, *fit)), diagonal, solve)
+
+
 def levenberg_marquardt_step(
     model: SequenceModel, task: Task, key: PRNGKeyArray, size: int, damping: float, penalty: float
 ) -> Outcome:
     """One damped Gauss-Newton step on `size` fresh sequences, kept only if it lowers their loss."""
-    import scipy.linalg  # Slow to import, and few recipes come here.
-
     batch = eqx.filter_jit(draw)(task, key, size)
     with jax.enable_x64(True):
         wide, batch = _cast((model, batch), np.float64)
@@ -83,23 +134,19 @@ def levenberg_marquardt_step(
 
         residuals = np.asarray(_residuals(vector, wide, task, batch))
         loss, scale = float(0.5 * residuals @ residuals), np.nanmean(np.square(batch.targets))
-        if not applies(model, task, size) or loss < _ROUNDING * scale:
+        if loss < _ROUNDING * scale:
             return Outcome(model, damping, loss)
-        jacobian = np.asarray(_jacobian(vector, wide, task, batch))
-        curvature = jacobian @ jacobian.T + np.diag(pull)
-        gradient = jacobian @ residuals + pull * vector
+        small = len(vector) <= MAX_PARAMETERS and len(vector) * len(residuals) <= MAX_JACOBIAN
+        equations = (_exact if small else _iterative)(residuals, vector, wide, task, batch)
+        gradient = equations.gradient + pull * vector
         # A recurrence parameter's effect vanishes as λ nears 0 or 1, and its Newton step grows
         # without bound. Charging a share of the loss for its moves keeps those near 1.
         before = cost(vector)
-        curvature += np.diag(0.01 * before * recurrent)
-        diagonal = np.diag(curvature)
+        charged = pull + 0.01 * before * recurrent
+        diagonal = equations.diagonal + charged
         units = np.where(recurrent, diagonal, np.median(diagonal))
-        for _ in range(12 * np.isfinite(curvature).all()):
-            try:
-                factor = scipy.linalg.cho_factor(curvature + damping * np.diag(units))
-                change = scipy.linalg.cho_solve(factor, gradient)
-            except np.linalg.LinAlgError:
-                change = np.zeros_like(vector)
+        for _ in range(12 * np.isfinite(diagonal).all()):
+            change = equations.solve(charged + damping * units, gradient)
             if cost(vector - change) < before:
                 vector, damping = vector - change, max(damping / 5, 1e-14)
                 break

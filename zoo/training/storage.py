@@ -1,7 +1,6 @@
 """Jobs and progress as the run directory keeps them."""
 
 import shlex
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib import metadata
@@ -11,14 +10,19 @@ import equinox as eqx
 import numpy as np
 
 from zoo import loading
+from zoo.data_file import DataFile
 from zoo.errors import ZooError, summarise
 from zoo.model import SequenceModel
 from zoo.ops.dispatch import choices
 from zoo.pattern import Pattern
+from zoo.provenance import LIBRARY
 from zoo.recipe import Recipe
 from zoo.registry import LAYERS, MODELS, OPTIMIZERS, TASKS, Entry, Factory, Registry
 from zoo.runs.checkpoint import Checkpoint
+from zoo.runs.directory import RunDirectory
+from zoo.training.batches import held_out, key_for
 from zoo.training.building import blame, shapes_of
+from zoo.training.fingerprint import fingerprint, verify
 from zoo.training.identity import digest, edited, entry_to_json, identity, is_default
 from zoo.training.job import Job
 from zoo.training.optimizers import Optimizer
@@ -46,6 +50,7 @@ def job_to_json(job: Job) -> dict[str, Any]:
         "seeds": list(job.seeds),
         "precision": job.precision,
         "scan": job.scan,
+        "library": LIBRARY,
     }
     optimizers = {
         name: {"name": name, "package": entry.package, "version": entry.version, "code": entry.code}
@@ -69,16 +74,17 @@ def package_versions() -> dict[str, str]:
     return {name: metadata.version(name) for name in packages}
 
 
-def job_from_json(record: Mapping[str, Any], code: Code, *, training: bool = False) -> Job:
+def stored_job(run: RunDirectory, code: Code, *, training: bool = False) -> Job:
     """The stored job. Code is found by registered name only, unless the caller names it.
 
     Only `training` needs the code of the optimisers.
     """
+    record = run.read()
     optimizers = record.get("optimizers", {}) if training else {}
     try:
         return Job(
-            *_restore_entry(MODELS, record["model"], code.model, code.layer),
-            *_restore_entry(TASKS, record["task"], code.task),
+            *_restore_entry(MODELS, run, record["model"], code.model, code.layer),
+            *_restore_entry(TASKS, run, record["task"], code.task),
             Recipe.from_json(record["recipe"]),
             tuple(int(seed) for seed in record["seeds"]),
             record["precision"],
@@ -106,17 +112,58 @@ def edited_code(record: Mapping[str, Any], job: Job) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def warn_of_edits(names: list[str]) -> None:
-    if names:
-        warnings.warn(
-            f"{' and '.join(names)} changed after this run was made. Its weights were trained "
-            "with what was there before.",
-            stacklevel=3,
+def require_same_model(record: Mapping[str, Any], entry: Entry, options: Mapping[str, Any]) -> None:
+    """Refuse edited files where the run is from before checkpoints had a fingerprint to go by."""
+    files = edited(record["model"], entry_to_json(entry, options))
+    if "library" not in record and (files := [x for x in files if x != entry.release]):
+        raise ZooError(
+            f"{' and '.join(files)} changed after this run was made, and it stored no outputs by "
+            "which to test the model. Restore that, or take the weights into a new run with "
+            "zoo train --init-from."
         )
 
 
+def require_data(job: Job) -> None:
+    """Refuse a stored job whose data was not found."""
+    for file in job.task_options.values():
+        if isinstance(file, DataFile) and file.digest is None:
+            raise ZooError(
+                f"this run's data, {file}, is missing. If it has moved, run this command from the "
+                "folder that holds it."
+            )
+
+
+def require_same_task(record: Mapping[str, Any], job: Job) -> None:
+    """Refuse a task whose data is not the run's. Its code may change if its examples do not."""
+    require_data(job)
+    files = edited(record["task"], entry_to_json(job.task, job.task_options))
+    if "examples" not in record:
+        files = [name for name in files if name != job.task.release]
+    elif (
+        files and _data_files(job).isdisjoint(files) and examples_digest(job) == record["examples"]
+    ):
+        files = []
+    if files:
+        raise ZooError(
+            f"{' and '.join(files)} changed after this run was made, so the task is not the one "
+            "that it trained on. Restore that, or take the weights into a new run with "
+            "zoo train --init-from."
+        )
+
+
+def _data_files(job: Job) -> set[str]:
+    return {file.name for file in job.task_options.values() if isinstance(file, DataFile)}
+
+
+def examples_digest(job: Job) -> str:
+    """Of the first seed's first validation examples."""
+    with job.settings(), blame(str(job.task)):
+        task, key = job.build_task(job.seeds[0]), key_for(job.seeds[0], "validation")
+        return Checkpoint.of({"": next(held_out(task, key, "validation", 2**30))}, {}).digest
+
+
 def _restore_entry(
-    registry: Registry, stored: Mapping[str, Any], given: Any, layer: Any = None
+    registry: Registry, run: RunDirectory, stored: Mapping[str, Any], given: Any, layer: Any = None
 ) -> tuple[Entry, dict[str, Any]]:
     entry = _find(registry, stored, given)
     known = entry.options
@@ -127,10 +174,14 @@ def _restore_entry(
     if layers := stored.get("layers"):
         pattern, text = _restore_pattern(layers, layer), "+".join(x["name"] for x in layers)
         options |= {name: pattern for name, value in stored["options"].items() if value == text}
+        options = {name: option.default for name, option in pattern.options().items()} | options
     elif layer is not None:
         raise ZooError(f"this run's model, '{stored['name']}', has no pattern of layers to name.")
     with loading.forbidden():
-        return entry, entry.resolve(options)
+        options = entry.resolve(options)
+    digests = stored.get("code", {}).values()
+    files = {name: file for name, file in options.items() if isinstance(file, DataFile)}
+    return entry, options | {name: file.moved(run.path, digests) for name, file in files.items()}
 
 
 def _restore_pattern(stored: list[Mapping[str, Any]], given: Any) -> Pattern:
@@ -165,8 +216,9 @@ def _find(registry: Registry, stored: Mapping[str, Any], given: Any, spelled: st
     )
 
 
-def to_checkpoint(progress: Progress) -> Checkpoint:
+def to_checkpoint(job: Job, progress: Progress) -> Checkpoint:
     record = {"seed": progress.seed, "step": progress.step, "history": progress.history}
+    record["fingerprint"] = fingerprint(progress.reported, job.task_outline)
     trees = progress.state._asdict()
     if best := progress.best:
         record["best"], trees["best"] = {"step": best.step, "loss": best.loss}, best.model
@@ -183,10 +235,11 @@ def restore_model(job: Job, checkpoint: Checkpoint) -> SequenceModel:
     return _restore(job.outline()[0], job.recipe, checkpoint)
 
 
-def stored_model(record: Mapping[str, Any], code: Code, checkpoint: Checkpoint) -> SequenceModel:
+def stored_model(run: RunDirectory, code: Code, checkpoint: Checkpoint) -> SequenceModel:
     """As `restore_model`, without need of the task's code."""
-    entry, options = _restore_entry(MODELS, record["model"], code.model, code.layer)
-    warn_of_edits(edited(record["model"], entry_to_json(entry, options)))
+    record = run.read()
+    entry, options = _restore_entry(MODELS, run, record["model"], code.model, code.layer)
+    require_same_model(record, entry, options)
     sizes = record["footprint"]
     with blame(str(entry)):
         outline = shapes_of(
@@ -198,8 +251,11 @@ def stored_model(record: Mapping[str, Any], code: Code, checkpoint: Checkpoint) 
 def _restore(
     outline: SequenceModel, recipe: Recipe, checkpoint: Checkpoint, prefix: str | None = None
 ) -> SequenceModel:
-    shrinks = any(stage.shrink for stage in recipe.stages)
-    return checkpoint.restore(prefix or reported_prefix(checkpoint), outline, resized=shrinks)
+    shrinks, reported = any(stage.shrink for stage in recipe.stages), reported_prefix(checkpoint)
+    model = checkpoint.restore(prefix or reported, outline, resized=shrinks)
+    if prefix in (None, reported) and "fingerprint" in checkpoint.record:
+        verify(model, checkpoint.record["fingerprint"])
+    return model
 
 
 def restore_progress(job: Job, checkpoint: Checkpoint) -> Progress:

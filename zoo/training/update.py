@@ -28,7 +28,7 @@ class Schedule(NamedTuple):
     @classmethod
     def of(cls, stage: Stage) -> "Schedule":
         values = vars(stage) | {
-            "final_penalty": stage.final_penalty or stage.penalty,
+            "final_penalty": stage.penalty if stage.final_penalty is None else stage.final_penalty,
             "clip": stage.clip or np.inf,
         }
         return cls(*(np.asarray(values[name], np.float32) for name in cls._fields))
@@ -41,7 +41,10 @@ class Schedule(NamedTuple):
         fall = jnp.maximum(progress - self.warmup, 0) / (1 - self.warmup)
         cosine = self.floor + (1 - self.floor) * jnp.cos(0.5 * jnp.pi * fall) ** 2
         ratio = self.final_penalty / jnp.maximum(self.penalty, 1e-30)
-        return rise * cosine * self.lr, jnp.power(ratio, progress) * self.penalty
+        geometric = jnp.power(ratio, progress) * self.penalty
+        linear = progress * self.final_penalty + (1 - progress) * self.penalty
+        reaches_zero = jnp.minimum(self.penalty, self.final_penalty) == 0
+        return rise * cosine * self.lr, jnp.where(reaches_zero, linear, geometric)
 
 
 def init_optimizer(optimizer: Optimizer, params: PyTree) -> PyTree:

@@ -14,12 +14,22 @@ from jaxtyping import PRNGKeyArray
 from zoo.errors import Attributed, ZooError, suggest
 from zoo.model import SequenceModel, parameter_count, recurrent_mask, state_size, trainable
 from zoo.pattern import patterns
+from zoo.recipe import SECOND_ORDER
 from zoo.registry import OURS
-from zoo.task import Example, Task, baselines, is_finite, sampler, validate_example, with_rows
+from zoo.task import (
+    Example,
+    SquaredError,
+    Task,
+    baselines,
+    is_finite,
+    sampler,
+    validate_example,
+    with_rows,
+)
 from zoo.training.batches import draw_compact, fresh_batches, held_out, key_for
 from zoo.training.building import blame, size_in_bytes
 from zoo.training.compiling import run_once
-from zoo.training.examples import count_fault, repeated_share, value_fault
+from zoo.training.examples import count_fault, value_fault
 from zoo.training.job import Footprint, Job
 from zoo.training.losses import batch_loss, model_sums
 from zoo.training.steps import training_loss
@@ -37,15 +47,15 @@ def check_shapes(
     batch_size = batch_size or max(stage.batch_size for stage in job.recipe.stages)
     # Weights, gradients, two moments, and SOAP's covariances and bases.
     needed = 8 * size_in_bytes(model) + size_in_bytes(task)
-    _require_room(needed, memory)
+    require_room(needed, memory)
     with job.settings(device):
         with blame(str(job.task)):
             example = eqx.filter_eval_shape(_try_examples, task, key)
-            _require_room(needed + batch_size * size_in_bytes(example), memory)
+            require_room(needed + batch_size * size_in_bytes(example), memory)
         with blame(f"{job.model} on {job.task}"):
             kept = eqx.filter_eval_shape(_try_gradient, model, task, key, batch_size)
             carried = state_size(model, example.weights.shape[0])
-        _require_room(needed := needed + size_in_bytes(kept), memory)
+        require_room(needed := needed + size_in_bytes(kept), memory)
         _check_weights(job, model)
         _check_optimizers(job, model)
         if job.stop_at:
@@ -78,35 +88,25 @@ def check_values(job: Job, device: Any = None) -> None:
         batches = held_out(task, key_for(job.seeds[0], "validation"), "validation", 2**30)
         if is_finite(task):  # What it trains on is other data than its splits.
             _check_batches(task, fresh_batches(task, key_for(job.seeds[0], "training"), 2**30))
-        seen = _check_batches(task, batches)
-    drawn = sum(stage.steps * stage.batch_size for stage in job.recipe.stages)
-    if is_finite(task):
-        if job.eval_size:
-            warnings.warn(
-                f"eval_size has no effect on {job.task}, whose test split is scored whole.",
-                stacklevel=3,
-            )
-    elif (share := repeated_share(seen, drawn)) > 0.5:
+        _check_batches(task, batches)
+    if is_finite(task) and job.eval_size:
         warnings.warn(
-            f"{job.task} has so few different sequences that about {share:.0%} of the held-out "
-            "examples repeat training ones, so its scores may show memorising. A task can hold "
-            "examples back with split_size and split_example.",
+            f"eval_size has no effect on {job.task}, whose test split is scored whole.",
             stacklevel=3,
         )
 
 
-def _check_batches(task: Task, batches: Iterable[Example]) -> list[Example]:
-    """The first few batches. More are read only in search of a scored position."""
-    seen, scored = [], False
-    for batch in islice(batches, _SEARCHED_BATCHES):
+def _check_batches(task: Task, batches: Iterable[Example]) -> None:
+    """Read the first few batches, and more only in search of a scored position."""
+    scored = False
+    for count, batch in enumerate(islice(batches, _SEARCHED_BATCHES), 1):
         if fault := value_fault(task, batch) or count_fault(task, batch):
             raise ZooError(fault)
-        seen, scored = [*seen, batch][:_CHECKED_BATCHES], scored or np.asarray(batch.weights).any()
-        if scored and len(seen) == _CHECKED_BATCHES:
-            break
+        scored = scored or np.asarray(batch.weights).any()
+        if scored and count >= _CHECKED_BATCHES:
+            return
     if not scored:
         raise ZooError("all weights are 0, so nothing is scored: some must be positive.")
-    return seen
 
 
 def check_decay(job: Job) -> None:
@@ -179,8 +179,10 @@ def _check_weights(job: Job, model: SequenceModel) -> None:
 
 
 def _check_optimizers(job: Job, model: SequenceModel) -> None:
-    params = eqx.filter(model, trainable(model))
+    params, objective = eqx.filter(model, trainable(model)), job.task_outline.objective
     for stage in job.recipe.stages:
+        if stage.optimizer == SECOND_ORDER and not isinstance(objective, SquaredError):
+            raise ZooError(f"{SECOND_ORDER} needs a squared error, which {job.task} does not have.")
         if entry := job.optimizers.get(stage.optimizer):
             optimizer, schedule = job.optimizer(stage), Schedule.of(stage)
 
@@ -192,7 +194,8 @@ def _check_optimizers(job: Job, model: SequenceModel) -> None:
                 eqx.filter_eval_shape(update, params)
 
 
-def _require_room(needed: int, limit: int) -> None:
+def require_room(needed: int, limit: int) -> None:
+    """Refuse what needs more bytes than the device has."""
     if needed > limit:
         raise Attributed(
             f"these sizes need about {needed / 2**30:,.1f} GiB of memory, past this device's limit "

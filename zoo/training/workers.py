@@ -1,12 +1,11 @@
 """Spreading a job's seeds over cores or devices, while the caller's thread stays free."""
 
-import math
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
@@ -16,18 +15,19 @@ import jax
 
 from zoo import interrupts
 from zoo.errors import RunError, summarise
-from zoo.model import SequenceModel, on_device, parameter_count
+from zoo.model import on_device
 from zoo.task import Task
+from zoo.training.assessment import assess, position_scores, refusal, unscored
 from zoo.training.batches import draw_compact, held_out, key_for
 from zoo.training.compiling import run_once
 from zoo.training.devices import cores
-from zoo.training.examples import BadExample, count_fault, value_fault
+from zoo.training.examples import count_fault, value_fault
 from zoo.training.job import Job
 from zoo.training.loop import train_seeds
 from zoo.training.progress import Progress, fresh_state
 from zoo.training.results import SeedResult
 from zoo.training.runners import compiling
-from zoo.training.scoring import Scores, by_position, score, score_batches
+from zoo.training.scoring import score_batches
 
 _WORTH_PREPARING = 3
 """Seconds of training left, from which work for the end is done ahead."""
@@ -135,12 +135,20 @@ def run_seeds(
 def _run_group(
     pending: Sequence[Pending], devices: Sequence[Any], tell: Callable[[Job, Event], None]
 ) -> None:
-    jobs = [job for job, _, _ in pending]
+    jobs, group, tasks = list[Job](), list[Progress](), list[Task]()
     with compiling:
         # One for each seed, whatever the rate, so that its arrays are held once.
-        built = {seed: jobs[0].build_task(seed) for seed in {seed for _, seed, _ in pending}}
-        tasks = [built[seed] for _, seed, _ in pending]
-        group = [progress or _start(job, seed, built[seed]) for job, seed, progress in pending]
+        built = {seed: pending[0].job.build_task(seed) for seed in {x.seed for x in pending}}
+        for job, seed, progress in pending:
+            progress = progress or _start(job, seed, built[seed])
+            if not progress.step and (result := refusal(progress.state.model, built[seed], seed)):
+                tell(job, Finished(progress, result))
+                continue
+            jobs.append(job)
+            group.append(progress)
+            tasks.append(built[seed])
+    if not group:
+        return
     latest = group
     for latest in train_seeds(jobs, group, tasks, devices):
         for job, seed in zip(jobs, latest, strict=True):
@@ -176,46 +184,15 @@ def _prepare_scoring(job: Job, seed: Progress, device: Any) -> None:
 
 
 def _conclude(job: Job, seed: Progress, task: Task, tell: Callable[[Event], None]) -> Finished:
-    size, model = parameter_count(seed.reported), on_device(seed.reported)
-
-    def progress(share: float) -> None:
-        tell(Scoring(seed, share))
-
-    def diverged(step: int, error: str | None = None) -> Finished:
-        return Finished(
-            seed, SeedResult(seed.seed, "diverged", step, {"loss": None}, {}, {}, size, error=error)
-        )
-
+    model = on_device(seed.reported)
     if step := seed.diverged_at:
         key = jax.random.fold_in(key_for(seed.seed, "training"), step - 1)
         batch = run_once(draw_compact)(task, key, job.recipe.stage_at(step - 1)[1].batch_size)
-        return diverged(step, value_fault(task, batch) or count_fault(task, batch))
-    try:
-        evaluation, validation, baselines = final_scores(job, model, task, seed.seed, progress)
-    except BadExample as fault:
-        return diverged(seed.step, str(fault))
-    if not math.isfinite(evaluation["loss"]):
-        return diverged(seed.step)
-    scores, best_step = (evaluation, baselines, validation), seed.best.step if seed.best else None
-    result = SeedResult(seed.seed, "done", seed.step, *scores, size, best_step=best_step)
+        fault = value_fault(task, batch) or count_fault(task, batch)
+        error = fault and f"the task is at fault: {fault}"
+        return Finished(seed, unscored(seed.seed, "diverged", step, model, error))
+    result = assess(job, model, task, seed.seed, seed.step, lambda x: tell(Scoring(seed, x)))
+    if result.status != "done":
+        return Finished(seed, result)
+    result = replace(result, best_step=seed.best.step if seed.best else None)
     return Finished(seed, result, position_scores(job, model, task, seed.seed))
-
-
-def position_scores(job: Job, model: SequenceModel, task: Task, seed: int) -> dict[str, Any] | None:
-    """The model at each position of the held-out data, if the task has a label for those."""
-    return by_position(model, task, key_for(seed, "evaluation"), job.eval_size)
-
-
-def final_scores(
-    job: Job, model: SequenceModel, task: Task, seed: int, progress: Callable[[float], None]
-) -> tuple[Scores, Scores, dict[str, Scores]]:
-    """The model on held-out data and on validation data, and the baselines on the first."""
-    scoring = partial(score, model, task, positions=job.eval_size)
-    evaluation, baselines = scoring(key_for(seed, "evaluation"), progress=lambda x: progress(x / 2))
-    validation, _ = scoring(
-        key_for(seed, "validation"),
-        split="validation",
-        with_baselines=False,
-        progress=lambda x: progress((1 + x) / 2),
-    )
-    return evaluation, validation, baselines
