@@ -86,6 +86,7 @@ def cli(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(zoo.interrupts, "watch", lambda *_, **__: None)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(os, "_exit", sys.exit)
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["zoo", *map(str, arguments)])

@@ -162,7 +162,12 @@ def test_a_frozen_mask_and_a_small_cache_are_no_faults():
 
 
 @pytest.mark.parametrize(
-    "arguments", ["lstm -m hidden_size=100000", "--layer deltanet -m conv_size=1000000000"]
+    "arguments",
+    [
+        "lstm -m hidden_size=100000",
+        "--layer deltanet -m conv_size=1000000000",
+        "--layer attention -m window=1000000000",
+    ],
 )
 def test_a_size_past_the_memory_is_refused(cli, arguments):
     done = cli("check", *arguments.split())

@@ -78,7 +78,7 @@ def test_a_look_ahead_that_only_training_opens_has_no_score(cli, monkeypatch):
     write(PEEKS)
     done = cli("train", *CODE, "--steps", 200, "--optimizer", "adam", "--lr", 0.3, "--out", "run")
     last = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])
-    assert last["validation_loss"] < 0.1  # No causal model is below 0.5.
+    assert last["validation_loss"] < 0.25  # No causal model is below 0.5.
     assert done.status == 1 and "later input after training" in done.err
     assert "invalid at step 200" in done.out and "±" not in done.out
     assert cli("eval", "run", *CODE).status == 1

@@ -215,6 +215,7 @@ def test_after_an_edit_resume_refuses_and_reports_keep_the_two_apart(cli, files)
     assert cli("train", *code, *BRIEF, "--seed", 1, "--out", "runs/b").status == 0
     assert len({group.label() for group in collect(Path("runs"))}) == 2
     max(Path("runs/a/checkpoints/seed-0").iterdir()).unlink()
+    edit("helper.py", "2.0", "1.00")
     done = cli("resume", "runs/a", *code)
     assert done.status == 2 and "cannot go on" in done.err
 

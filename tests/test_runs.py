@@ -135,7 +135,6 @@ def test_a_full_disk_damages_nothing(cli, straight, tmp_path, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", full)
-        patch.setattr(os, "_exit", lambda status: (_ for _ in ()).throw(SystemExit(status)))
         done = cli("resume", "run")
     assert done.status == 1 and "No space left" in done.err and contents(tmp_path) == before
     assert not list(tmp_path.rglob("*.partial")) and cli("resume", "run").status == 0

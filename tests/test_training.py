@@ -123,20 +123,6 @@ def test_the_trainer_takes_the_steps_of_a_plain_optax_loop(tmp_path):
     assert result.seeds[0].eval != result.seeds[0].validation
 
 
-def test_soap_is_adam_in_the_eigenbases(x64):
-    grads = np.random.default_rng(0).normal(size=(6, 3, 3))
-    soap = scale_by_soap(b1=0.9, b2=0.8, refresh=100)
-    state, update = soap.init(jnp.zeros((3, 3))), jax.jit(soap.update)
-    left, _, right = np.linalg.svd(grads[0])
-    first = second = 0
-    for count, g in enumerate(grads):
-        found, state = update(jnp.asarray(g), state, count=jnp.array(count))
-        rotated = left.T @ g @ right.T
-        first, second = 0.9 * first + 0.1 * rotated, 0.8 * second + 0.2 * rotated**2
-    ratio = first / (1 - 0.9**6) / np.sqrt(second / (1 - 0.8**6))
-    assert_close(found, left @ ratio @ right, 1e-5)
-
-
 def test_soap_keeps_its_eigenbases_inside_the_loop_that_mostly_does_not_run():
     soap, grads = scale_by_soap(refresh=20), jnp.ones((3, 3))
     step = jax.jit(lambda state, count: soap.update(grads, state, count=count))

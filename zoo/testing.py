@@ -28,7 +28,7 @@ from zoo.training.devices import memory_limit
 from zoo.training.examples import count_fault, value_fault
 from zoo.training.lapack import unbatched_lapack
 from zoo.training.losses import position_metrics
-from zoo.training.vetting import require_room
+from zoo.training.vetting import bytes_to_train, require_room
 
 __all__ = ["check_layer", "check_model", "check_task"]
 
@@ -81,7 +81,8 @@ def run_checks(
     # Options that the factory refuses, or that leave no room, are bad input.
     needed = 0
     try:
-        needed = 8 * size_in_bytes(shapes_of(build))
+        built = shapes_of(build)
+        needed = size_in_bytes(built) if entry.kind == "task" else bytes_to_train(built)
     except ZooError:
         if options:
             raise

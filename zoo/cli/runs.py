@@ -142,7 +142,7 @@ def analyze(
     task: flags.TaskCode = None,
     out: Annotated[Path | None, Option(help="Where figures go [default: RUN/analysis].")] = None,
     only: Annotated[
-        str | None, Option(metavar="A,B,...", help="Only these; see `zoo list analyses`.")
+        str | None, Option(metavar="A,B,...", help="Only these, added to any stored findings.")
     ] = None,
     as_json: flags.Json = False,
 ) -> None:

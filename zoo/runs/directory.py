@@ -19,6 +19,7 @@ import filelock
 from zoo.errors import RunError, ZooError, summarise
 from zoo.runs import forms
 from zoo.runs.files import to_json, write_atomically
+from zoo.runs.migrations import upgraded
 
 if TYPE_CHECKING:
     from zoo.runs.checkpoint import Checkpoint
@@ -154,7 +155,7 @@ class RunDirectory:
             )
         if fault := forms.record_fault(record):
             raise self._damaged(fault)
-        return record
+        return upgraded(record)
 
     def _damaged(self, reason: str) -> ZooError:
         return ZooError(

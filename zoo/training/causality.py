@@ -43,7 +43,7 @@ def looks_ahead(model: SequenceModel, task: Task, batch: Example) -> bool:
             for xs in (own, spliced)
         )
         finite = np.isfinite(before) & np.isfinite(after)
-        return before[finite], after[finite], np.count_nonzero((weights * kept)[finite])
+        return before[finite], after[finite], int(np.count_nonzero((weights * kept)[finite]))
 
     swapped, matched = losses(1), losses(0)
     typical = np.abs(swapped[0]).sum() / max(swapped[2], 1)

@@ -45,8 +45,8 @@ def check_shapes(
     model, task = job.outline()
     key = jax.eval_shape(lambda: jax.random.key(0))
     batch_size = batch_size or max(stage.batch_size for stage in job.recipe.stages)
-    # Weights, gradients, two moments, and SOAP's covariances and bases.
-    needed = 8 * size_in_bytes(model) + size_in_bytes(task)
+    with blame(str(job.model)):
+        needed = bytes_to_train(model) + size_in_bytes(task)
     require_room(needed, memory)
     with job.settings(device):
         with blame(str(job.task)):
@@ -192,6 +192,12 @@ def _check_optimizers(job: Job, model: SequenceModel) -> None:
 
             with blame(str(entry)):
                 eqx.filter_eval_shape(update, params)
+
+
+def bytes_to_train(model: SequenceModel) -> int:
+    """For weights, gradients, two moments, SOAP's covariances and bases, and one state."""
+    state = eqx.filter_eval_shape(lambda model: model.init_state(), model)
+    return 8 * size_in_bytes(model) + size_in_bytes(state)
 
 
 def require_room(needed: int, limit: int) -> None:
