@@ -31,6 +31,7 @@ def pairs():
             )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "task"), list(pairs()))
 def test_any_model_trains_on_any_task(cli, monkeypatch, model, task):
     monkeypatch.setattr("zoo.training.scoring.EVALUATION_POSITIONS", 256)

@@ -49,6 +49,7 @@ def test_bad_values_are_refused_before_there_is_a_run(cli, settings, words):
         assert done.status == 2 and words in done.err and not Path("runs").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "step"), [(1, "1"), (4000, "")], ids=["scoring", "training"])
 def test_a_rare_bad_label_that_slips_past_ends_the_seed_and_is_named(cli, monkeypatch, steps, step):
     monkeypatch.setattr("zoo.api.training.check_values", lambda *_: None)
@@ -57,6 +58,7 @@ def test_a_rare_bad_label_that_slips_past_ends_the_seed_and_is_named(cli, monkey
     assert np.isnan(zoo.CrossEntropy()(np.zeros((2, 2)), np.array([-1, 2]))["loss"]).all()
 
 
+@pytest.mark.slow
 def test_a_batch_without_a_scored_position_is_no_loss_of_zero(cli):
     command = coins(weight=lambda key: jax.random.bernoulli(key, 0.2))
     assert (

@@ -25,6 +25,7 @@ SCORES = list(enumerate([0.9, 0.1, 0.2]))
 SMALL_TEACHER = {"size": 2, "length": 8}
 
 
+@pytest.mark.slow
 def test_levenberg_marquardt_lowers_the_loss_by_orders_of_magnitude(tmp_path):
     task, rng = (
         zoo.create_task("teacher-student", key=KEY, **SMALL_TEACHER),
@@ -41,6 +42,7 @@ def test_levenberg_marquardt_lowers_the_loss_by_orders_of_magnitude(tmp_path):
     assert before > 1e-4 and run.seeds[0].eval["loss"] < 1e-6 * before
 
 
+@pytest.mark.slow
 def test_a_small_student_is_identified(tmp_path):
     run = zoo.train(
         "gated-rnn",
@@ -93,6 +95,7 @@ def shared_runs(tmp_path_factory):
     return tmp_path_factory.mktemp("experiments")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_the_figure_of_each_experiment_holds_data(name, shared_runs, monkeypatch):
     experiment, drawn = EXPERIMENTS[name], {}
@@ -124,6 +127,7 @@ def test_the_figure_of_each_experiment_holds_data(name, shared_runs, monkeypatch
             assert panel.get_yscale() != "log" or (points[:, 1] > 0).all()
 
 
+@pytest.mark.slow
 def test_a_long_stage_logs_its_live_units_and_the_figure_follows_them(tmp_path, monkeypatch):
     monkeypatch.setattr("zoo.training.loop._COUNTED_STEPS", 3)
 

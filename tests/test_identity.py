@@ -60,6 +60,7 @@ def identity(model, task="icl-regression", **settings):
     return job_to_json(plan(model, task, **settings))["identity"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "change"),
     [("mine.py:Mine", ("helper.py",)), ("mine:Mine", ("mine.py", "GAIN *", "GAIN * 2 *"))],
@@ -148,6 +149,7 @@ def test_an_edit_to_built_in_code_changes_every_identity(library, monkeypatch, f
     assert (identity("gla", "mqar") != before) is counts
 
 
+@pytest.mark.slow
 def test_a_run_that_two_versions_of_the_library_trained_is_neithers(cli, monkeypatch):
     assert cli("train", *TINY, "--steps", 2, "--out", "run").status == 0
     max(Path("run/checkpoints/seed-0").iterdir()).unlink()
@@ -161,6 +163,7 @@ def test_a_run_that_two_versions_of_the_library_trained_is_neithers(cli, monkeyp
     assert after["identity"] != before["identity"]
 
 
+@pytest.mark.slow
 def test_a_sweep_scores_with_the_code_that_it_trained(files, in_this_process, monkeypatch):
     resume = zoo.api.resume
     monkeypatch.setattr(zoo.api, "resume", lambda *a, **k: (resume(*a, **k), edit("helper.py")))
@@ -208,6 +211,7 @@ def test_a_new_option_at_its_default_changes_no_identity(monkeypatch):
     assert identity("lstm", model_options={"layers": 2, "novel": 2}) != before
 
 
+@pytest.mark.slow
 def test_after_an_edit_resume_refuses_and_reports_keep_the_two_apart(cli, files):
     code = ("--model", "mine.py:Mine")
     assert cli("train", *code, *BRIEF, "--out", "runs/a").status == 0
@@ -220,6 +224,7 @@ def test_after_an_edit_resume_refuses_and_reports_keep_the_two_apart(cli, files)
     assert done.status == 2 and "cannot go on" in done.err
 
 
+@pytest.mark.slow
 def test_an_edit_while_a_sweep_runs_is_refused_by_a_new_worker_alone(files):
     sweep = Sweep("mine.py:Mine", "icl-regression", seeds=3, steps=2, optimizer="sgd")
     with closing(Sweeper("out", workers=1)) as sweeper:
@@ -272,6 +277,7 @@ def test_a_run_with_its_own_data_moves_with_its_project(cli, monkeypatch, tmp_pa
     assert done.status == 2 and "mine.npz changed" in done.err
 
 
+@pytest.mark.slow
 def test_a_format_1_sweep_accounts_for_a_deleted_run(cli, files):
     shutil.rmtree(next(Path("sweep").glob("elman*seed1")))
     assert "seed 1 is missing" in cli("report", "sweep").out

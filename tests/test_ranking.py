@@ -234,6 +234,7 @@ def tiny_suite(monkeypatch, tmp_path):
         (tmp_path / f"{version}.json").write_text(json.dumps(row.to_json()))
 
 
+@pytest.mark.slow
 def test_a_card_that_builds_on_the_quick_one(cli, tiny_suite, monkeypatch):
     layer = write_layer()
     done = cli("rank", layer, "--quick", "--out", "out")
@@ -259,6 +260,7 @@ def test_a_card_that_builds_on_the_quick_one(cli, tiny_suite, monkeypatch):
     assert page.count("<img") >= 3 and parity["words"] in page
 
 
+@pytest.mark.slow
 def test_an_edit_between_rounds_does_not_reach_the_card(cli, tiny_suite):
     def edit(*_):
         write_layer("ys * jnp.nan")
@@ -270,6 +272,7 @@ def test_an_edit_between_rounds_does_not_reach_the_card(cli, tiny_suite):
     assert not card["skills"]["parity"]["diverged"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [16, 256], ids=["in training", "on long inputs"])
 def test_a_layer_that_diverges_at_every_rate_gets_a_card_that_says_so(
     cli, tiny_suite, monkeypatch, length
@@ -283,6 +286,7 @@ def test_a_layer_that_diverges_at_every_rate_gets_a_card_that_says_so(
     assert parity["score"] is parity["rank"] is None and "0.001" in parity["rates"]
 
 
+@pytest.mark.slow
 def test_a_look_ahead_that_the_check_missed_leaves_no_card(cli, tiny_suite, monkeypatch):
     monkeypatch.setattr(Entrant, "check", lambda _: None)
     with pytest.raises(zoo.errors.RunError, match=r"there is no card.*not causal"):

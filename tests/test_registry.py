@@ -161,6 +161,7 @@ def test_registration_refuses_a_taken_name_and_a_bad_factory():
         zoo.create_model(lambda a, b, key: 3, 1, 1, key=KEY)
 
 
+@pytest.mark.slow
 def test_a_run_made_from_a_file_opens_only_when_the_file_is_named_again(cli):
     imports = "import equinox as eqx, jax, jax.numpy as jnp, zoo\nprint('noise')\n"
     Path("mine.py").write_text(imports + inspect.getsource(Leaky) + inspect.getsource(RunningSum))
@@ -199,6 +200,7 @@ class Unusual(Leaky):
         return (h, state[1]), gain * ys
 
 
+@pytest.mark.slow
 def test_an_unusual_model_is_checked_swept_and_reopened(cli):
     zoo.register_model("unusual", Unusual)
     zoo.register_task("sum", RunningSum)

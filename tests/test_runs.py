@@ -47,6 +47,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_seven_steps_and_thirteen_in_a_new_process_are_twenty(straight, tmp_path):
     train(tmp_path, stop_at=7)
     with pytest.warns(UserWarning, match="step 7 of 20"):
@@ -56,6 +57,7 @@ def test_seven_steps_and_thirteen_in_a_new_process_are_twenty(straight, tmp_path
     assert (tmp_path / "metrics.jsonl").read_text() == (straight / "metrics.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_a_network_that_shrinks_resumes_in_any_stage(tmp_path):
     stages = (
         zoo.training.Stage("adam", 60, 8, lr=0.03, penalty=0.03, shrink=0.1),
@@ -105,6 +107,7 @@ def test_arrays_that_are_not_contiguous_survive(tmp_path):
     assert (Checkpoint.read(tmp_path / "c").restore("model", tree)["w"] == tree["w"]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_stops(tmp_path, number):
     (tmp_path / "my model.py").write_text("from zoo.models import GatedRNN")
@@ -126,6 +129,7 @@ def test_a_signal_saves_and_stops(tmp_path, number):
     assert saved >= max(shown) and saved > 1
 
 
+@pytest.mark.slow
 def test_a_full_disk_damages_nothing(cli, straight, tmp_path, monkeypatch):
     train(tmp_path / "run", stop_at=7)
     before = contents(tmp_path)
@@ -198,6 +202,7 @@ def test_a_run_that_cannot_be_opened_says_why(cli, run, change, words):
         assert done.status == 2 and words in done.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_a_stored_run_of_each_format_opens_whole(cli, version):
     """`finished` and `interrupted` are one job; `outputs.json` is what its model gave then."""

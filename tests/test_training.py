@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import KEY, Leaky, RunningSum, assert_close, on_jax, random_model, small
+from support import KEY, Leaky, RunningSum, assert_close, on_jax, random_model, small, tiered
 
 import zoo
 from zoo.api import plan
@@ -141,7 +141,7 @@ def test_unscored_outputs_are_never_computed():
     assert lean < full / 3
 
 
-@pytest.mark.parametrize("name", zoo.list_models())
+@pytest.mark.parametrize("name", tiered(zoo.list_models(), ["gated-rnn"]))
 def test_the_steps_lower_for_cuda_at_full_precision_with_no_host_callback(name, monkeypatch):
     for module in ("zoo.ops.method", "zoo.ops.project", "zoo.ops.dispatch"):
         monkeypatch.setattr(sys.modules[module], "current_platform", lambda: "gpu")
@@ -162,6 +162,7 @@ def test_the_steps_lower_for_cuda_at_full_precision_with_no_host_callback(name, 
     assert program.count(" cond[") == program.count("branches_platforms=")
 
 
+@pytest.mark.slow
 def test_the_step_is_traced_once_over_spans_rates_seeds_and_a_resume(tmp_path, traces):
     def interrupt(status):
         if status.step > 5:
@@ -175,6 +176,7 @@ def test_the_step_is_traced_once_over_spans_rates_seeds_and_a_resume(tmp_path, t
     assert len(traces) == 1
 
 
+@pytest.mark.slow
 def test_seeds_are_sharded_over_any_count_of_devices_and_match_lone_runs(tmp_path):
     settings = {"model_options": {"hidden_size": 4}, "steps": 12, "optimizer": "adamw"}
     script = f"""
@@ -193,6 +195,7 @@ for seeds in (2, 4):
             assert_close(zoo.load(tmp_path / folder, seed=seed), lone.seeds[0].model, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_sweep_that_has_room_trains_rates_and_seeds_as_one_batch(tmp_path):
     script = """
 import zoo.training.runners as runners
@@ -255,6 +258,7 @@ def test_a_plugin_brings_its_own_training_defaults():
     assert plan(model, Brief).recipe == own != plan(model, RunningSum).recipe
 
 
+@pytest.mark.slow
 def test_the_main_job_beats_gradient_descent(tmp_path):
     """At the compiler's usual optimisation level, in a process of its own."""
     script = """

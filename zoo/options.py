@@ -169,7 +169,7 @@ def _refuse_ambiguous(
         if first != spelled:
             raise ZooError(f"'{first}' and '{spelled}' are one option of {owner}. Give it once.")
     explicit = {name for key in given if "." in key for name in targets(options, composites, key)}
-    for own in (name for key in given for name in targets(options, {}, key)):
+    for own in (name for name in options if name.lower() in map(option_key, given)):
         for composite in composites.values():
             if others := [name for name in composite.targets(own) if name not in explicit]:
                 raise ZooError(
