@@ -11,11 +11,15 @@ from pathlib import Path
 
 TESTS = ("tests/test_ops.py", "tests/test_models.py")
 RACES = ("main", "scans", "step", "lstm", "mamba", "delta", "recall")
-TEST_SECONDS, ALL_SECONDS = 200, 465
+SWEEP_SECONDS, TEST_SECONDS, ALL_SECONDS = 90, 200, 465
+
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 _PAGE = """# On a GPU
 
 `make gpu-check` writes this page. [Performance](performance.md) explains the races.
+
+A sweep under JAX's default settings: {sweep}
 
 Tests of the ops and models: {tests}
 
@@ -23,10 +27,13 @@ Tests of the ops and models: {tests}
 {remark}"""
 
 
-def _run(arguments: Sequence[str], seconds: float) -> tuple[int | None, list[str]]:
+def _run(
+    arguments: Sequence[str], seconds: float, *, shared: bool = True
+) -> tuple[int | None, list[str]]:
     """Python's exit status, or `None` if the time ran out, and the lines that it printed."""
-    # Test workers, peers and whole commands share the card.
-    variables = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    variables = {name: value for name, value in os.environ.items() if name != _PREALLOCATE}
+    if shared:  # Test workers, peers and whole commands share the card.
+        variables[_PREALLOCATE] = "false"
     command = [sys.executable, *arguments]
     with subprocess.Popen(
         command, env=variables, stdout=subprocess.PIPE, text=True, start_new_session=True
@@ -54,16 +61,18 @@ def main() -> None:
     out, deadline = parser.parse_args().out, time.monotonic() + ALL_SECONDS
     if not out and _run(["-c", "import jax; print(jax.default_backend())"], 60)[1] != ["gpu"]:
         sys.exit('JAX finds no GPU. On a machine with one: make gpu-check EXTRA="[cuda]"')
+    swept, lines = _run(["-m", "benchmarks.gpu_sweep"], SWEEP_SECONDS, shared=False)
+    sweep = lines[-1] if lines else f"it {_outcome(swept)}."
     workers = ["--numprocesses", "auto", "--maxprocesses", "8"]
     tested, lines = _run(["-m", "pytest", "--quiet", *workers, *TESTS], TEST_SECONDS)
     print(*lines, sep="\n", flush=True)
     tests = lines[-1].strip("= ") if tested == 0 else f"they {_outcome(tested)}"
     raced, rows = _run(["-m", "benchmarks", *RACES], deadline - time.monotonic())
     remark = "" if raced == 0 else f"\nThe races after these {_outcome(raced)}.\n"
-    page = _PAGE.format(tests=f"{tests}.", races="\n".join(rows), remark=remark)
+    page = _PAGE.format(sweep=sweep, tests=f"{tests}.", races="\n".join(rows), remark=remark)
     (out or Path("docs/gpu.md")).write_text(page)
     print(page)
-    sys.exit(0 if tested == raced == 0 else 1)
+    sys.exit(0 if swept == tested == raced == 0 else 1)
 
 
 if __name__ == "__main__":

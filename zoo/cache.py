@@ -28,10 +28,11 @@ def use_cache() -> None:
 
 def _trim(folder: Path) -> None:
     """Delete the entries used longest ago. JAX's own limit reads the whole folder at each write."""
-    entries, total = [(entry.stat(), entry.path) for entry in os.scandir(folder)], 0
+    # On a GPU, JAX keeps a folder of autotuning results among them.
+    entries, total = [(path.stat(), path) for path in folder.rglob("*") if path.is_file()], 0
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_atime):
         if (total := total + status.st_size) > MAX_BYTES:
-            Path(path).unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
 
 
 def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

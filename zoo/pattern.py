@@ -11,6 +11,7 @@ from zoo.errors import ZooError
 from zoo.model import SequenceModel
 from zoo.options import Composite, Option, option_key
 from zoo.registry import LAYERS, Entry, canonical
+from zoo.values import split_pattern
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Pattern(Composite):
         sources = [
             part
             for item in (value if isinstance(value, list | tuple) else [value])
-            for part in (map(str.strip, item.split("+")) if isinstance(item, str) else [item])
+            for part in (split_pattern(item) if isinstance(item, str) else [item])
         ]
         if not sources or not all(s and (isinstance(s, str) or callable(s)) for s in sources):
             raise ZooError(

@@ -9,6 +9,7 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, get_font
 
 from zoo.runs.files import write_atomically
 
@@ -50,12 +51,26 @@ def is_sparse(curves: Sequence[Any]) -> bool:
 
 def literal(text: Any, width: int | None = None) -> str:
     """Text that Matplotlib shows as it is: not as mathematics, and not hidden from a legend."""
-    text = str(text)
+    text = _drawable(str(text))
     if width:
         lines = (textwrap.fill(line, width, break_on_hyphens=False) for line in text.splitlines())
         text = "\n".join(lines)
     text = text.replace("$", r"\$")
     return f" {text}" if text.startswith("_") else text
+
+
+def _drawable(text: str) -> str:
+    """With an escape, such as `\\u30ab`, for each character that no font in `font.family` has."""
+    if text.isascii():
+        return text
+    families = (FontProperties(family=[name]) for name in matplotlib.rcParams["font.family"])
+    fonts = [get_font(findfont(family)) for family in families]
+    return "".join(
+        character
+        if character.isascii() or any(font.get_char_index(ord(character)) for font in fonts)
+        else character.encode("unicode_escape").decode()
+        for character in text
+    )
 
 
 def new_figure(

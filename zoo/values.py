@@ -5,10 +5,11 @@ import json
 import math
 import re
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin
 
 from zoo.data_file import DataFile
@@ -24,17 +25,47 @@ _NAMES |= {DataFile: "a path"}
 # Marks a stored value that JSON alone would bring back as another, such as a tuple as a list.
 _LITERAL = "python literal"
 
+_MOST_PIECES_IN_A_PATH = 32
+
 
 def split_values(text: str) -> list[str]:
-    """The parts between commas that no bracket encloses."""
+    """The parts between commas, except commas in brackets or in the path of a file that exists."""
     parts, depth = [""], 0
-    for character in text:
-        depth += (character in "([") - (character in ")]")
-        if character == "," and depth <= 0:
+    for piece, is_file in _pieces(text, Path()):
+        if piece == "," and depth <= 0:
+            parts.append("")
+            continue
+        parts[-1] += piece
+        if not is_file:
+            depth += sum(map(piece.count, "([")) - sum(map(piece.count, ")]"))
+    return [part.strip() for part in parts if part.strip()]
+
+
+def split_pattern(text: str, folder: Path = Path()) -> list[str]:
+    """The layers between plus signs, except those in the path of a file that is in `folder`."""
+    parts = [""]
+    for piece, _ in _pieces(text, folder):
+        if piece == "+":
             parts.append("")
         else:
-            parts[-1] += character
-    return [part.strip() for part in parts if part.strip()]
+            parts[-1] += piece
+    return [part.strip() for part in parts]
+
+
+def _pieces(text: str, folder: Path) -> Iterator[tuple[str, bool]]:
+    """Separators and what lies between, each with whether it names a file. A path stays whole."""
+    pieces, start = [piece for piece in re.split(r"(,|:|\++)", text) if piece], 0
+    while start < len(pieces):
+        ends = range(min(start + _MOST_PIECES_IN_A_PATH, len(pieces)), start, -1)
+        end = next((x for x in ends if _is_file(folder, "".join(pieces[start:x]))), None)
+        yield "".join(pieces[start : end or start + 1]), end is not None
+        start = end or start + 1
+
+
+def _is_file(folder: Path, text: str) -> bool:
+    with suppress(OSError, RuntimeError):  # Too long for a path, or in the home of no user.
+        return (folder / Path(text.strip()).expanduser()).is_file()
+    return False
 
 
 def convert(what: str, value: Any, kind: Any) -> Any:

@@ -1,5 +1,6 @@
 """The flags that say where a command's many runs go."""
 
+import os
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -29,7 +30,12 @@ def execution(
 ) -> dict[str, Any]:
     """Those flags as keywords of `run_sweep`, with a line on stderr as each run ends."""
     require_choice("cluster", cluster := cluster.lower(), ("local", "slurm"))
-    pairs = (option.lstrip("-").partition("=") for option in sbatch or ())
+    # This process shares the GPUs with its workers, and by default JAX would take 75% of one.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    pairs = [option.lstrip("-").partition("=") for option in sbatch or ()]
+    names = [name.replace("_", "-") for name, _, _ in pairs]
+    if doubled := [name for name in names if names.count(name) > 1]:
+        raise zoo.ZooError(f"--sbatch {doubled[0]} is given twice. Give it once.")
     slurm = zoo.experiments.Slurm(
         *wishes, sbatch={k: v if equals else True for k, equals, v in pairs}
     )

@@ -12,13 +12,15 @@ import zoo
 from zoo.cli import flags
 from zoo.cli.display import note, print_json, print_table
 from zoo.cli.execution import Cluster, Gpus, Memory, Minutes, Partition, Sbatch, Workers, execution
+from zoo.options import option_key
 from zoo.values import split_values
 
 if TYPE_CHECKING:
     from zoo.experiments.planning import SweptRun
     from zoo.report.writing import Report
 
-Values = Annotated[str | None, Option(metavar="A,B,...", help="Values to sweep.")]
+# Lists, so that a flag that comes twice can be refused.
+Values = Annotated[list[str] | None, Option(metavar="A,B,...", help="Values to sweep.")]
 Names = Annotated[list[str] | None, Option(metavar="A,B,...", help="May be repeated.")]
 Out = Annotated[Path | None, Option(help="The sweep's folder [default: under runs/].")]
 DryRun = Annotated[bool, Option("--dry-run", help="Check and list the runs; write nothing.")]
@@ -37,17 +39,23 @@ def sweep(
     optimizer: Values = None,
     lr: Values = None,
     weight_decay: Values = None,
-    stop_at: flags.StopAt = None,
-    eval_size: flags.EvalSize = None,
+    stop_at: Annotated[
+        list[str] | None,
+        Option(metavar="METRIC=VALUE", help="End a seed at this validation score."),
+    ] = None,
+    eval_size: Annotated[
+        list[int] | None, Option(help="Scored positions in the held-out set.")
+    ] = None,
     kernels: flags.Kernels = None,
     eval_options: Annotated[
         list[str] | None,
         Option("-e", "--eval-option", metavar="KEY=A,B,...", help="Also score under these."),
     ] = None,
     parameters: Annotated[
-        str | None, Option(metavar="A,B,...", help="Match every model to this parameter count.")
+        list[str] | None,
+        Option(metavar="A,B,...", help="Match every model to this parameter count."),
     ] = None,
-    seeds: Annotated[int | None, Option(help="How many seeds, from 0.")] = None,
+    seeds: Annotated[list[int] | None, Option(help="How many seeds, from 0.")] = None,
     out: Out = None,
     dry_run: DryRun = False,
     device: flags.Device = "auto",
@@ -61,31 +69,56 @@ def sweep(
     as_json: flags.Json = False,
 ) -> None:
     """Train a grid of runs; run it again to finish what is left."""
-    given: dict[str, Any] = {"recipe": recipe, "steps": steps, "batch_size": batch_size, "lr": lr}
-    given |= {"optimizer": optimizer, "weight_decay": weight_decay, "parameters": parameters}
+    several = _once(
+        recipe=recipe,
+        steps=steps,
+        batch_size=batch_size,
+        lr=lr,
+        optimizer=optimizer,
+        weight_decay=weight_decay,
+        parameters=parameters,
+    )
     names = {"models": model, "layers": layer, "tasks": task}
-    given |= {key: ",".join(values) for key, values in names.items() if values}
-    changes: dict[str, Any] = {key: split_values(text) for key, text in given.items() if text}
-    single = {"seeds": seeds, "stop_at": stop_at, "eval_size": eval_size, "kernels": kernels}
-    changes |= {key: value for key, value in single.items() if value is not None}
+    several |= {key: ",".join(values) for key, values in names.items() if values}
+    changes: dict[str, Any] = {key: split_values(text) for key, text in several.items() if text}
+    changes |= _once(seeds=seeds, stop_at=stop_at, eval_size=eval_size)
+    if kernels is not None:
+        changes["kernels"] = kernels
     if not file and not ((model or layer) and task):
         raise zoo.ZooError("give a sweep file, or --task with --model or --layer.")
+    where = _announced(dry_run, device, workers, cluster, sbatch, partition, gpus, minutes, memory)
     grid = zoo.experiments.read_sweep(file) if file else zoo.experiments.Sweep()
     for flag, key, pairs in (
         ("-m", "model_options", model_options),
         ("-t", "task_options", task_options),
+        ("-e", "eval_options", eval_options),
     ):
-        typed = {name: split_values(text) for name, text in flags.parse_pairs(flag, pairs).items()}
-        changes[key] = {**getattr(grid, key), **typed}
-    changes["eval_options"] = {**grid.eval_options, **flags.parse_pairs("-e", eval_options)}
-    folder = out or Path("runs", file.stem if file else "sweep")
-    where = _announced(dry_run, device, workers, cluster, sbatch, partition, gpus, minutes, memory)
+        typed: dict[str, Any] = flags.parse_pairs(flag, pairs, once=True)
+        if flag != "-e":  # Scoring splits its own values, by the option's type.
+            typed = {name: split_values(text) for name, text in typed.items()}
+        replaced = set(map(option_key, typed))
+        kept = {k: v for k, v in getattr(grid, key).items() if option_key(k) not in replaced}
+        changes[key] = kept | typed
+    folder = (out or Path("runs", file.stem if file else "sweep")).expanduser()
+    from zoo.report.writing import REPORT_FOLDER, check_report_folder, write_report
+
+    if not dry_run:
+        check_report_folder(folder / REPORT_FOLDER)
     with redirect_stdout(sys.stderr):
         runs = zoo.experiments.run_sweep(replace(grid, **changes), folder, **where)
-        from zoo.report.writing import write_report
-
         written = None if dry_run else write_report(folder)
     _conclude(runs, written, as_json)
+
+
+def _once(**given: list[Any] | None) -> dict[str, Any]:
+    """The value of each flag that is given. A second one would drop the first from the grid."""
+    for name, values in given.items():
+        if values and len(values) > 1:
+            raise zoo.ZooError(
+                f"--{name.replace('_', '-')} is given twice. Give it once, with any values to "
+                "sweep joined by commas."
+            )
+    return {name: values[0] for name, values in given.items() if values}
 
 
 def report(
@@ -150,9 +183,12 @@ def _announced(dry_run: bool, *where: Any) -> dict[str, Any]:
 
 def _conclude(runs: list["SweptRun"], written: "Report | None", as_json: bool) -> None:
     if as_json:
-        print_json(
-            {"runs": [asdict(run) for run in runs], **(_report_json(written) if written else {})}
-        )
+        document = {"runs": [asdict(run) for run in runs]}
+        if written:
+            folders = {run.run_dir for run in runs}
+            own = [g for g in written.groups if any(t.run_dir in folders for t in g.trials)]
+            document |= _report_json(replace(written, groups=own))
+        print_json(document)
     elif written:
         _print_report(written)
     else:
@@ -169,7 +205,13 @@ def _conclude(runs: list["SweptRun"], written: "Report | None", as_json: bool) -
     rejected = {t.run_dir for group in written.groups if not group.chosen for t in group.trials}
     probes = [r for r in runs if r.searched and r.status == "diverged" and r.run_dir in rejected]
     if bad := [run for run in runs if run.status != "done" and run not in probes]:
-        note(f"Error: {len(bad)} of {len(runs)} runs failed or diverged; the report names them.")
+        for run in bad:
+            if run.status == "invalid":
+                note(f"Error: {run.run_dir.name} is invalid: {run.error}")
+        note(
+            f"Error: {len(bad)} of {len(runs)} runs failed, diverged or are invalid; "
+            "the report names them."
+        )
         raise Exit(1)
 
 

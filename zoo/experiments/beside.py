@@ -6,7 +6,7 @@ from typing import Any
 
 from zoo.experiments.experiment import Experiment
 from zoo.report.groups import TASK, Group, spell
-from zoo.report.tables import Table
+from zoo.report.tables import Table, with_repeats
 
 
 def published(experiment: Experiment, groups: Sequence[Group]) -> Table:
@@ -27,13 +27,13 @@ def _row(experiment: Experiment, group: Group, metric: str) -> dict[str, str]:
     theirs = (text for own, text in experiment.published if own.items() <= facts.items())
     task = {k: v for k, v in group.swept.items() if k.startswith(TASK)}
     model = {k: v for k, v in group.swept.items() if k != "lr" and k not in task}
-    scored = {spell(group.scored_at): _median_and_best(group.values(metric))}
+    scored = {spell(group.scored_at): _median_and_best(group, metric)}
     return {
         "task": _label(group.task_name, task),
         "model": _label(group.pattern or group.model, model),
         "state": f"{group.state_size:,}",
         "lr": f"{group.settings['lr']:g}",
-        "as trained": _median_and_best((group.trained or group).values(metric)),
+        "as trained": _median_and_best(group.trained or group, metric),
         **(scored if group.trained else {}),
         "published": next(theirs, "–"),
         "": "; ".join(group.problems),
@@ -44,5 +44,6 @@ def _label(name: str, options: Mapping[str, Any]) -> str:
     return f"{name} {spell({key.rpartition('.')[2]: x for key, x in options.items()})}".strip()
 
 
-def _median_and_best(values: Sequence[float]) -> str:
-    return f"{median(values):.3f} ({max(values):.3f})" if values else "–"
+def _median_and_best(group: Group, metric: str) -> str:
+    values = group.values(metric)
+    return with_repeats(f"{median(values):.3f} ({max(values):.3f})", group) if values else "–"

@@ -5,14 +5,14 @@ import itertools
 import json
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from zoo.api.planning import centre_of_search, plan, with_layer
 from zoo.errors import ZooError, require_positive, suggest
 from zoo.experiments.matching import matching_width
-from zoo.options import option_key, targets
+from zoo.options import Option, option_key, targets
 from zoo.pattern import patterns
 from zoo.registry import ANALYSES, MODELS, TASKS, Factory, Registry
 from zoo.runs.directory import slug
@@ -184,6 +184,7 @@ def expand(sweep: Sweep) -> list[Point]:
         if search := is_auto(settings["lr"]):
             settings["lr"] = None
         job = plan(model, task, model_options=model_options, task_options=task_options, **settings)
+        _refuse_doubles(job.task.options, {}, eval_options)
         if target is not None:
             if "hidden_size" in map(option_key, model_options):
                 raise ZooError("'parameters' chooses hidden_size, so give only one of the two.")
@@ -219,6 +220,17 @@ def _product(axes: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
     return (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
 
 
+def _refuse_doubles(
+    options: Mapping[str, Option], given: Mapping[str, Any], names: Iterable[str]
+) -> None:
+    """Refuse two spellings of one option. `LAYER.OPTION` may still override a bare `OPTION`."""
+    seen: dict[tuple[Any, ...], str] = {}
+    for name in names:
+        meaning = ("." in name, *(targets(options, given, name) or [name]))
+        if (first := seen.setdefault(meaning, name)) != name:
+            raise ZooError(f"'{first}' and '{name}' are one option. Give all its values under one.")
+
+
 def _choices(
     registry: Registry, sources: list[tuple[Any, dict[str, Any]]], axes: Mapping[str, list[Any]]
 ) -> list[tuple[Any, dict[str, Any]]]:
@@ -242,6 +254,7 @@ def _choices(
                 for part in (name, name.rpartition(".")[2])
             }
             has = {k: v for k, v in axes.items() if targets(entry.options, given, k)}
+            _refuse_doubles(entry.options, given, has)
             reached |= has.keys()
             for name in axes.keys() - has.keys():
                 missed[name][str(given.get("pattern", entry.name))] = None
@@ -253,8 +266,5 @@ def _choices(
                 f"no {kind} in this sweep has an option '{name}'. {suggest(name, sorted(known))}"
             )
         if without and "." not in name:
-            warnings.warn(
-                f"the option '{name}' misses what does not have it: {', '.join(without)}.",
-                stacklevel=3,
-            )
+            warnings.warn(f"option '{name}' is ignored by: {', '.join(without)}.", stacklevel=3)
     return choices

@@ -13,7 +13,7 @@ from multiprocessing.connection import wait
 from typing import Any, NamedTuple
 
 from zoo import interrupts
-from zoo.experiments.worker import ENVIRONMENT, Order
+from zoo.experiments.worker import Order, environment
 from zoo.training.devices import cores
 from zoo.training.workers import side_by_side
 
@@ -29,6 +29,7 @@ class Pool:
     """Workers that start when there is work, and keep what they have compiled until `close`."""
 
     def __init__(self, devices: Sequence[Any], workers: int | None) -> None:
+        self.devices = devices
         self.slots, self.batches = _slots(devices, workers), side_by_side(devices)
         self.workers: dict[int, _Worker] = {}
 
@@ -89,12 +90,13 @@ def next_group(left: Mapping[str, int], own: set[str], known: set[str]) -> str:
 
 
 def _slots(devices: Sequence[Any], workers: int | None) -> list[_Slot]:
+    shared = environment(devices[0].platform)
     if devices[0].platform == "cpu":
-        slots = [_Slot(core, {"JAX_PLATFORMS": "cpu"}) for core in cores()]
+        slots = [_Slot(core, shared | {"JAX_PLATFORMS": "cpu"}) for core in cores()]
     else:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
         names = visible if len(visible) == len(devices) and visible[0] else range(len(devices))
-        shared = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        shared |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         slots = [_Slot(None, shared | {"CUDA_VISIBLE_DEVICES": str(name)}) for name in names]
     if workers is not None and workers < len(slots):
         # Unpinned, so that two small sweeps do not crowd onto the same cores.
@@ -117,7 +119,7 @@ class _Worker:
                 [sys.executable, "-c", _START],
                 stdin=subprocess.PIPE,
                 stdout=2,  # Whatever a plugin prints must not mix with the results.
-                env=os.environ | ENVIRONMENT | slot.variables,
+                env=os.environ | slot.variables,
                 pass_fds=[theirs],
             )
         finally:

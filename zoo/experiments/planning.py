@@ -1,8 +1,10 @@
 """The runs that a sweep needs: which of them exist already, and their list in `sweep.json`."""
 
 import itertools
-import warnings
+import json
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,20 +16,22 @@ from zoo.errors import ZooError
 from zoo.experiments.grid import Point
 from zoo.experiments.worker import Order
 from zoo.options import settings
-from zoo.provenance import IN_MEMORY
-from zoo.runs.directory import FORMAT_VERSION, SWEEP_FILE, RunDirectory, exclusive
+from zoo.report.reading import read_shifted
+from zoo.runs.directory import FORMAT_VERSION, SWEEP_FILE, RunDirectory
 from zoo.runs.files import to_json, write_atomically
+from zoo.runs.forms import lists_runs
 from zoo.training.devices import free_compiled_code
-from zoo.training.identity import KINDS, digest, identity, is_format_1_twin, without_rate
+from zoo.training.identity import KINDS, digest, identity, without_rate
 from zoo.training.job import Footprint
 from zoo.training.vetting import check_decay, check_shapes, check_values
 
 
 @dataclass(frozen=True)
 class SweptRun:
-    """One run of a sweep. `status` is `new`, `unfinished`, `done`, `diverged` or `failed`.
+    """One run of a sweep.
 
-    `searched` says that `lr="auto"` tried its rate.
+    `status` is `new`, `unfinished`, `done`, `diverged`, `invalid` or `failed`, and `error` is the
+    cause where one is known. `searched` says that `lr="auto"` tried its rate.
     """
 
     run_dir: Path
@@ -65,13 +69,20 @@ class Planned:
         if not self.run.exists():
             return swept
         try:
-            statuses = [seed["status"] for seed in self.run.read()["result"]["seeds"]]
+            results = self.run.read()["result"]["seeds"]
         except ZooError as error:
             return replace(swept, status="failed", error=str(error))
-        if self.order.remaining():
+        is_invalid = any(result["status"] == "invalid" for result in results)
+        if not is_invalid and self.order.remaining():
             error = self.order.failure()
             return replace(swept, status="failed" if error else "unfinished", error=error)
-        return replace(swept, status="diverged" if "diverged" in statuses else "done")
+        if self.order.eval_options:
+            results += [s for point in read_shifted(self.run)["curve"] for s in point["seeds"]]
+        # Divergence is the mildest: a search for a rate expects some.
+        unscored = [result for result in results if result["status"] != "done"]
+        if worst := min(unscored, key=lambda result: result["status"] == "diverged", default=None):
+            return replace(swept, status=worst["status"], error=worst.get("error"))
+        return replace(swept, status="done")
 
     def results(self) -> list[dict[str, Any]]:
         """Each seed's result, with `{}` for one that has none."""
@@ -80,32 +91,34 @@ class Planned:
         return [ended.get(seed, {}) for seed in self.seeds]
 
     def prepare(self) -> None:
-        """Make the folder, or give a format-1 run the identity by which it is found from now on."""
+        """Make the run's folder, unless it is there."""
         if not self.run.exists():
             create_run(replace(self.point.job, seeds=self.seeds), self.footprint, self.run.path)
-        elif (record := self.run.read_if_whole()) and record["format_version"] == 1:
-            with exclusive(self.run.path, "run"):
-                known = {kind: self.point.record[kind] for kind in (*KINDS, "identity")}
-                self.run.write(record | known | {"format_version": FORMAT_VERSION})
 
 
 class Planner:
-    """Finds each point's runs in a sweep's folder, and checks a point that has none yet."""
+    """Finds each point's runs in a sweep's folder, and checks a point that has none yet.
 
-    def __init__(self, out: Path, device: str, memory: int) -> None:
-        self.out, self.device, self.memory = out, device, memory
+    Args:
+        out: The sweep's folder.
+        device: What the runs are told to train on: `auto`, `cpu` or `gpu`.
+        platform: What that comes to, which decides the ops' algorithms and so their memory.
+        memory: The bytes that a run may take there.
+    """
+
+    def __init__(self, out: Path, device: str, platform: str, memory: int) -> None:
+        self.out, self.device, self.platform, self.memory = out, device, platform, memory
         runs = map(RunDirectory, sorted(out.glob("*-seed*")))
         stored = [(run, record) for run in runs if (record := run.read_if_whole())]
         self.known = {(r.get("identity"), tuple(r["seeds"])): (run, r) for run, r in stored}
-        self.earlier = [(run, record) for run, record in stored if record["format_version"] == 1]
         self.taken = {run.path for run, _ in stored}
         self.footprints: dict[str, Footprint] = {}
         self.checked: set[str] = set()
 
     def runs_of(self, point: Point) -> list[Planned]:
-        found = {name: self._existing(point, job.seeds) for name, job in point.runs.items()}
+        own = point.record["identity"]
+        found = {name: self.known.get((own, job.seeds)) for name, job in point.runs.items()}
         records = [pair[1] for pair in found.values() if pair]
-        _warn_of_unrecorded_code(point, records)
         footprint, planned = self._check(point, records), []
         scored = settings(point.job.task.options, point.eval_options)
         files = [
@@ -122,14 +135,6 @@ class Planner:
                 scored_settings(point.job, point.eval_options, footprint, self.memory)
         return planned
 
-    def _existing(self, point: Point, seeds: tuple[int, ...]) -> tuple[RunDirectory, Any] | None:
-        twins = (
-            (run, record)
-            for run, record in self.earlier
-            if tuple(record["seeds"]) == seeds and is_format_1_twin(run.path, record, point.record)
-        )
-        return self.known.get((point.record["identity"], seeds)) or next(twins, None)
-
     def _free_folder(self, name: str) -> Path:
         """The run of that name may since have been trained on, which made it another."""
         names = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
@@ -141,7 +146,7 @@ class Planner:
         if records:
             self.footprints.setdefault(key, Footprint(**records[0]["footprint"]))
         elif key not in self.footprints:
-            self.footprints[key] = check_shapes(job, self.memory)
+            self.footprints[key] = check_shapes(job, self.memory, device=self.platform)
             if self._is_new(point.record["task"]):
                 check_values(job)
             if job.recipe.decays and self._is_new(point.record["model"]["name"], point.layer):
@@ -154,16 +159,14 @@ class Planner:
         return new
 
 
-def _warn_of_unrecorded_code(point: Point, records: list[dict[str, Any]]) -> None:
-    entries = [point.record[kind] for kind in KINDS if not point.record[kind]["package"]]
-    own = {Path(entry["name"].rpartition(":")[0]).name for entry in entries}
-    files = sorted({name for entry in entries for name in entry["code"]} - own - {IN_MEMORY})
-    if files and any(record["format_version"] == 1 for record in records):
-        warnings.warn(
-            f"runs of {point.job.model.name} in format 1 are reused, though they do not record "
-            f"{' or '.join(files)}. If that code has changed since, delete them.",
-            stacklevel=5,
-        )
+def check_manifest(out: Path) -> None:
+    """Refuse to replace a `sweep.json` that no sweep wrote. Beside swept runs, it is one's."""
+    if not os.path.lexists(file := out / SWEEP_FILE) or any(out.glob("*-seed*/run.json")):
+        return
+    with suppress(OSError, ValueError):
+        if lists_runs(manifest := json.loads(file.read_bytes())) and "format_version" in manifest:
+            return
+    raise ZooError(f"{file} is not a sweep's list of runs. Move it, or choose another --out.")
 
 
 def write_manifest(out: Path, planned: Sequence[Planned]) -> None:

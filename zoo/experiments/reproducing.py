@@ -15,7 +15,7 @@ from zoo.experiments.planning import SweptRun
 from zoo.experiments.sweeping import run_sweep
 from zoo.registry import MODELS, Factory, canonical
 from zoo.report.collect import collect
-from zoo.report.writing import Report, publish
+from zoo.report.writing import REPORT_FOLDER, Report, check_report_folder, publish
 
 
 def experiment_sweeps(
@@ -81,12 +81,16 @@ def reproduce(
     sweeps = experiment_sweeps(name := canonical(name), recipe, models, steps, seeds)
     experiment = EXPERIMENTS[name]
     folder = Path(out or Path("runs", name)).expanduser()
+    if not execution.get("dry_run"):
+        check_report_folder(folder / REPORT_FOLDER)
     runs = run_sweep(sweeps, folder, **execution)
     if execution.get("dry_run"):
         return runs, None
-    groups = collect(folder)
+    # The folder may hold other runs too, such as the experiment's at another budget.
+    groups = collect(folder, only={run.run_dir for run in runs})
     # An experiment that scores under other options is about those scores.
     shifted = [group.trained for group in groups if group.trained]
     shown = [group for group in groups if not any(group is other for other in shifted)]
     figures = {name: figure} if (figure := figure_of(name, experiment, shown)) else {}
-    return runs, publish(groups, name, folder / "report", figures, tabulate(experiment, groups))
+    tables = tabulate(experiment, groups)
+    return runs, publish(collect(folder), name, folder / REPORT_FOLDER, figures, tables)

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from zoo import interrupts
-from zoo.errors import Interrupted, ZooError, require_positive
-from zoo.experiments.worker import ENVIRONMENT, Order, fulfil_all
+from zoo.errors import Interrupted, ZooError, require_choice, require_positive
+from zoo.experiments.worker import Order, environment, fulfil_all
 
 Orders: TypeAlias = Sequence[Order]
 
@@ -38,14 +38,31 @@ class Slurm:
     memory_gb: int | None = None
     sbatch: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
-    def check(self) -> None:
+    def device(self, asked: str) -> str:
+        """The jobs' device. A job that holds a GPU must use it, and so fails if JAX cannot."""
+        require_choice("device", asked := str(asked).lower(), ("auto", "cpu", "gpu"))
+        named = any(name.startswith("gpus") for name in self.sbatch)
+        if not (self.gpus or named or "gpu" in str(self.sbatch.get("gres", ""))):
+            return asked
+        if asked == "cpu":
+            raise ZooError("these jobs ask Slurm for GPUs, which --device cpu would leave idle.")
+        return "gpu"
+
+    def check(self, folder: Path) -> None:
         """Refuse bad values, and a machine that cannot submit."""
         require_positive(minutes=self.minutes, memory_gb=self.memory_gb, gpus=self.gpus or None)
-        for name, value in self.sbatch.items():
-            if not re.fullmatch(r"[a-z][\w-]*", name) or "\n" in str(value):
+        for name in self.sbatch:
+            if not re.fullmatch(r"[a-z][\w-]*", name):
                 raise ZooError(f"'{name}' must be a long option of sbatch, as in account=mine.")
             if name in _OURS:
                 raise ZooError(f"the sweep sets sbatch's --{name} itself.")
+        # All of these become lines of the job's script.
+        in_script = [("partition", self.partition), ("out", folder.resolve()), *self.sbatch.items()]
+        for name, value in in_script:
+            if re.search(r"[\n\r\0]", str(value)):
+                raise ZooError(f"for Slurm, --{name} must be one line, not {str(value)!r}.")
+        if (cluster := self._cluster) and ("," in cluster or cluster == "all"):
+            raise ZooError(f"name one cluster, not '{cluster}': each numbers its jobs by itself.")
         _submitit()
         if not shutil.which("sbatch"):
             raise ZooError("sbatch is not on the PATH, so this machine cannot submit to Slurm.")
@@ -55,16 +72,17 @@ class Slurm:
 
         A job with GPUs takes a group, which it trains at once, and any other job one order.
         """
-        orders = groups if self.gpus else [[order] for group in groups for order in group]
+        on_gpus = any(group[0].device == "gpu" for group in groups)
+        orders = groups if on_gpus else [[order] for group in groups for order in group]
         jobs: dict[Any, Orders] = {}
         with interrupts.deferred():
             try:
                 for start in range(0, len(orders), _ARRAY_SIZE):
                     jobs |= self._submit(orders[start : start + _ARRAY_SIZE], folder)
-                _await(jobs, on_end)
+                self._await(jobs, on_end)
             finally:
                 if jobs:
-                    subprocess.run(["scancel", *(job.job_id for job in jobs)], check=False)
+                    self._call("scancel", *(job.job_id for job in jobs))
 
     def _submit(self, orders: Sequence[Orders], folder: Path) -> dict[Any, Orders]:
         submitit = _submitit()
@@ -76,12 +94,13 @@ class Slurm:
         }
         # submitit spells its own options with underscores, and these must replace them.
         extra = {name.replace("-", "_"): value for name, value in self.sbatch.items()}
+        variables = environment("gpu" if orders[0][0].device == "gpu" else "cpu")
         executor.update_parameters(
             job_name="zoo",
             wckey=None,  # submitit's default is refused by sites that track keys.
             time=self.minutes,
             signal_delay_s=min(60, 10 * self.minutes),
-            setup=[f"export {name}={value}" for name, value in ENVIRONMENT.items()],
+            setup=[f"export {name}={value}" for name, value in variables.items()],
             additional_parameters={"requeue": True} | extra,
             **{name: value for name, value in wishes.items() if value},
         )
@@ -92,22 +111,40 @@ class Slurm:
             reason = str(error).strip().splitlines()[0]
             raise ZooError(f"Slurm refused the jobs: {reason}") from None
 
+    def _await(self, jobs: dict[Any, Orders], on_end: Callable[[Order], None]) -> None:
+        """Take each job out as it leaves the queue, asking ever less often while none does."""
+        pause = _FIRST_PAUSE
+        while jobs:
+            for _ in range(round(10 * pause)):
+                time.sleep(0.1)
+                interrupts.check()
+            queued = self._queued()
+            ended = [job for job in jobs if queued is not None and job.job_id not in queued]
+            pause = max(pause / 2, _FIRST_PAUSE) if ended else min(1.3 * pause, _LONGEST_PAUSE)
+            for job in ended:
+                for order in jobs.pop(job):
+                    if order.remaining() and not order.failure():
+                        order.fail(f"its Slurm job ended early. See {job.paths.stderr}")
+                    on_end(order)
 
-def _await(jobs: dict[Any, Orders], on_end: Callable[[Order], None]) -> None:
-    """Take each job out as it leaves the queue, asking ever less often while none does."""
-    pause = _FIRST_PAUSE
-    while jobs:
-        for _ in range(round(10 * pause)):
-            time.sleep(0.1)
-            interrupts.check()
-        queued = _queued()
-        ended = [job for job in jobs if queued is not None and job.job_id not in queued]
-        pause = max(pause / 2, _FIRST_PAUSE) if ended else min(1.3 * pause, _LONGEST_PAUSE)
-        for job in ended:
-            for order in jobs.pop(job):
-                if order.remaining() and not order.failure():
-                    order.fail(f"its Slurm job ended early. See {job.paths.stderr}")
-                on_end(order)
+    def _queued(self) -> set[str] | None:
+        """Our jobs that wait or run, or `None` if Slurm did not answer. It needs no accounting."""
+        listing = self._call("squeue", "--me", "--all", "--array", "--noheader", "--format=%i")
+        return set(listing.stdout.split()) if listing.returncode == 0 else None
+
+    @property
+    def _cluster(self) -> str | None:
+        """Where `sbatch` sends the jobs, if not to the local cluster."""
+        default = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS")
+        cluster = self.sbatch.get("clusters") or self.sbatch.get("cluster") or default
+        return str(cluster) if cluster else None
+
+    def _call(self, program: str, *arguments: str) -> "subprocess.CompletedProcess[str]":
+        """Run `squeue` or `scancel` on the jobs' cluster."""
+        command = [program, *([f"--clusters={self._cluster}"] if self._cluster else []), *arguments]
+        # A user's defaults, such as SQUEUE_STATES or SCANCEL_PARTITION, would pass over live jobs.
+        variables = {k: v for k, v in os.environ.items() if not k.startswith(f"{program.upper()}_")}
+        return subprocess.run(command, stdout=subprocess.PIPE, text=True, env=variables)
 
 
 @contextmanager
@@ -150,17 +187,6 @@ class _Requeueable:
 
     def checkpoint(self, orders: Orders) -> Any:
         return _submitit().helpers.DelayedSubmission(self, orders)
-
-
-def _queued() -> set[str] | None:
-    """Our jobs that wait or run, or `None` if Slurm did not answer. This needs no accounting."""
-    command = ["squeue", "--me", "--all", "--array", "--noheader", "--format=%i"]
-    # A user's SQUEUE_STATES or SQUEUE_PARTITION would hide live jobs.
-    variables = {
-        name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")
-    }
-    listing = subprocess.run(command, capture_output=True, text=True, check=False, env=variables)
-    return set(listing.stdout.split()) if listing.returncode == 0 else None
 
 
 def _submitit() -> Any:

@@ -3,15 +3,17 @@
 import codecs
 import re
 import tomllib
+from collections import Counter
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from zoo.data_file import DataFile
 from zoo.errors import ZooError, suggest
 from zoo.experiments.grid import Sweep, listed
 from zoo.options import option_key
 from zoo.registry import TASKS
+from zoo.values import split_pattern
 
 _KEYS = [field.name for field in fields(Sweep)]
 _TABLES = ("model_options", "task_options", "eval_options")
@@ -51,7 +53,14 @@ def read_sweep(path: str | Path) -> Sweep:
         if isinstance(value, dict) != (key in _TABLES):
             form = f"a table, as in [{key}]" if key in _TABLES else "a value or a list"
             raise refuse(spelled, f"'{spelled}' must be {form}.")
-        settings[key] = _dotted(value) if key == "model_options" else value
+        if key == "model_options":
+            pairs = _dotted(value)
+            if doubled := [
+                name for name, count in Counter(x for x, _ in pairs).items() if count > 1
+            ]:
+                raise refuse(doubled[0], f"'{doubled[0]}' is given twice.")
+            value = dict(pairs)
+        settings[key] = value
     for key in ("tasks", "layers" if "layers" in settings else "models"):
         if key not in settings:
             raise ZooError(f"{path} has no '{key}'. Add, above any table: {key} = [\"NAME\"]")
@@ -59,16 +68,17 @@ def read_sweep(path: str | Path) -> Sweep:
         raise refuse("layers", "'layers' names layers. Their number goes under [model_options].")
     for key in settings.keys() & {"models", "tasks"}:
         settings[key] = [_beside(path, source) for source in listed(key, settings[key])]
-    for table, key in ((settings, "layers"), (settings.get("model_options", {}), "pattern")):
-        if key in table:
-            parts = (str(pattern).split("+") for pattern in listed(key, table[key]))
-            table[key] = ["+".join(_beside(path, x.strip()) for x in layers) for layers in parts]
+    for table, wanted in ((settings, "layers"), (settings.get("model_options", {}), "pattern")):
+        for key in [key for key in table if option_key(key) == wanted]:
+            parts = (split_pattern(str(x), path.parent) for x in listed(key, table[key]))
+            table[key] = ["+".join(_beside(path, x) for x in layers) for layers in parts]
     if "optimizer" in settings:
         settings["optimizer"] = [
             _beside(path, x) for x in listed("optimizer", settings["optimizer"])
         ]
+    data_files = _data_files(settings["tasks"])
     for options in (settings.get("task_options", {}), settings.get("eval_options", {})):
-        for name in options.keys() & _data_files(settings["tasks"]):
+        for name in [name for name in options if option_key(name) in data_files]:
             options[name] = [
                 str(path.parent / Path(str(x)).expanduser()) for x in listed(name, options[name])
             ]
@@ -83,16 +93,14 @@ def _data_files(tasks: list[Any]) -> set[str]:
         if isinstance(task, str)
         for option in TASKS.get(task).options.values()
     )
-    return {option.name for option in options if option.type is DataFile}
+    return {x.name.lower() for x in options if DataFile in (x.type, *get_args(x.type))}
 
 
-def _dotted(options: dict[str, Any]) -> dict[str, Any]:
+def _dotted(options: dict[str, Any]) -> list[tuple[str, Any]]:
     """TOML reads `mamba.state_size = 8` as a table inside the table."""
     nested = {name: value for name, value in options.items() if isinstance(value, dict)}
-    flat = {
-        f"{name}.{key}": value for name, table in nested.items() for key, value in table.items()
-    }
-    return {name: value for name, value in options.items() if name not in nested} | flat
+    flat = [(f"{name}.{k}", value) for name, table in nested.items() for k, value in table.items()]
+    return [(name, value) for name, value in options.items() if name not in nested] + flat
 
 
 def _beside(file: Path, source: Any) -> Any:

@@ -2,14 +2,16 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
+
+import jax
 
 from zoo.api.planning import centre_of_search
 from zoo.errors import ZooError, require_positive
 from zoo.experiments.grid import Point, Sweep, expand
 from zoo.experiments.local import Pool
-from zoo.experiments.planning import Planned, Planner, SweptRun, write_manifest
+from zoo.experiments.planning import Planned, Planner, SweptRun, check_manifest, write_manifest
 from zoo.experiments.slurm import Slurm
 from zoo.experiments.worker import Order
 from zoo.runs.directory import exclusive
@@ -58,9 +60,16 @@ class Sweeper:
         progress: Callable[[SweptRun, int, int], None] | None = None,
     ) -> None:
         require_positive(workers=workers)
-        self.out, self.device = Path(out).expanduser(), device
+        self.out, self.device = (
+            Path(out).expanduser(),
+            cluster.device(device) if cluster else device,
+        )
         self.cluster, self.progress = cluster, progress
         devices = select_devices("cpu" if cluster else device)
+        self.platform = "gpu" if self.device == "gpu" else devices[0].platform
+        self.host = devices[0]
+        with suppress(ZooError):  # JAX_PLATFORMS may leave the CPU out.
+            self.host = select_devices("cpu")[0]
         self.memory = _ELSEWHERE if cluster else memory_limit(devices[0])
         self.pool = Pool(devices, workers)
 
@@ -68,12 +77,18 @@ class Sweeper:
         self.pool.close()
 
     def run(self, grids: Sequence[Sweep], dry_run: bool = False) -> list[SweptRun]:
+        # The checks keep off the GPUs, whose memory is the workers'.
+        with jax.default_device(self.host):
+            return self._run(grids, dry_run)
+
+    def _run(self, grids: Sequence[Sweep], dry_run: bool) -> list[SweptRun]:
         points = [point for grid in grids for point in expand(grid)]
+        check_manifest(self.out)
         if self.cluster and not dry_run:
-            self.cluster.check()
+            self.cluster.check(self.out)
         if self.cluster and not all(point.is_portable for point in points):
             raise ZooError("Slurm jobs need models and tasks that are installed or named by path.")
-        planner = Planner(self.out, self.device, self.memory)
+        planner = Planner(self.out, self.device, self.platform, self.memory)
         searches = {point: dict[float, list[Planned]]() for point in points if point.search}
         planned: dict[str, Planned] = {}
 
@@ -112,7 +127,7 @@ class Sweeper:
         for run in runs:
             run.prepare()
             if not run.run.read_if_whole():
-                warnings.warn(str(run.describe().error), stacklevel=4)
+                warnings.warn(str(run.describe().error), stacklevel=5)
             elif run.order.remaining():
                 # Runs that differ only in rate and seed share what is compiled.
                 key = without_rate(identity(run.point.record))
@@ -129,5 +144,6 @@ class Sweeper:
         else:
             self.pool.run(groups, on_end)
         for order in here:
-            order.fulfil()
+            with jax.default_device(self.pool.devices[0]):
+                order.fulfil()
             on_end(order)

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from zoo import cache, interrupts, loading
-from zoo.errors import Interrupted, RunError, summarise
+from zoo.errors import Interrupted, RunError, ZooError, summarise
+from zoo.report.reading import of_final_weights, read_shifted, scored_points
 from zoo.runs.directory import (
     ANALYSIS_FILE,
     CURVE_FILE,
@@ -25,11 +26,17 @@ from zoo.runs.directory import (
     exclusive,
 )
 from zoo.runs.files import to_json, write_atomically
-from zoo.runs.forms import analysis_fault, shifted_fault
+from zoo.runs.forms import analysis_fault
 
-# XLA's results depend, in their last bits, on its number of threads. With one in every worker, a
-# run ends the same wherever and in however many pieces it ran.
-ENVIRONMENT = {"PJRT_NPROC": "1", "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+
+def environment(platform: str) -> dict[str, str]:
+    """The variables of a process that trains on this platform."""
+    variables = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+    if platform == "cpu":
+        # XLA's results on a CPU depend, in their last bits, on its number of threads. With one, a
+        # run ends the same wherever and in however many pieces it ran. A GPU's threads compile.
+        variables["PJRT_NPROC"] = "1"
+    return variables
 
 
 @dataclass(frozen=True)
@@ -53,13 +60,12 @@ class Order:
     def remaining(self) -> list[str]:
         """Which of `train`, `evaluate` and `analyze` are still to do."""
         run = RunDirectory(self.run_dir)
-        record, shifted = run.read(), run.read_extra(SHIFTED_FILE, shifted_fault) or {}
-        scored = shifted.get("task_options", {}), shifted.get("data")
+        record = run.read()
         untrained = len(record["result"]["seeds"]) < len(record["seeds"])
         due = {
             "train": untrained or not (run.path / CURVE_FILE).exists(),
-            "evaluate": scored != (self.eval_options, self.eval_data),
-            "analyze": self.analyze and not self._is_analysed(run),
+            "evaluate": self.eval_options and not self._is_scored(run, record),
+            "analyze": self.analyze and not self._is_analysed(run, record),
         }
         return [name for name, needed in due.items() if needed]
 
@@ -67,9 +73,19 @@ class Order:
     def _only(self) -> list[str] | None:
         return None if isinstance(self.analyze, bool) else self.analyze
 
-    def _is_analysed(self, run: RunDirectory) -> bool:
+    def _is_scored(self, run: RunDirectory, record: dict[str, Any]) -> bool:
+        shifted = read_shifted(run)
+        asked = shifted.get("task_options"), shifted.get("data")
+        return asked == (self.eval_options, self.eval_data) and all(
+            _covers(point["seeds"], record) for point in shifted["curve"]
+        )
+
+    def _is_analysed(self, run: RunDirectory, record: dict[str, Any]) -> bool:
         stored = run.read_extra(ANALYSIS_FILE, analysis_fault)
-        return stored is not None and stored.get("only") in (None, self._only)
+        if stored is None or not _covers(stored["seeds"], record):
+            return False
+        had = stored.get("only")
+        return had is None or (self._only is not None and set(self._only) <= set(had))
 
     def fulfil(self) -> None:
         """Do what remains. A failure is written into the run, not raised."""
@@ -91,17 +107,28 @@ class Order:
         if "train" in due:
             api.resume(run.path, device=self.device, optimizer=self.optimizer, **code)
         refuse_edited_code(run, job_from_json(run.read(), Code(**code)))
-        if "evaluate" in due and not self.eval_options:
-            (run.path / SHIFTED_FILE).unlink()
-        elif "evaluate" in due:
+        if "evaluate" in due:
             scored = api.evaluate(
                 run.path, task_options=self.eval_options, device=self.device, **code
             )
-            document = {"task_options": self.eval_options, "data": self.eval_data}
-            document |= {"seeds": scored.to_json()["seeds"], "curve": scored.curve}
-            write_atomically(run.path / SHIFTED_FILE, to_json(document, indent=2))
+            self._store_scores(run, scored.to_json())
         if "analyze" in due:
             api.analyze(run.path, only=self._only, **code)
+
+    def _store_scores(self, run: RunDirectory, scored: dict[str, Any]) -> None:
+        """Add to `shifted.json`, which keeps its scores at every other setting."""
+        record, settings = run.read(), [point["options"] for point in scored["curve"]]
+        if not _covers(scored["seeds"], record):
+            raise ZooError(f"its last checkpoint is lost. Train it with: {run.resume_command()}")
+        stored = scored_points(read_shifted(run), record)
+        document = {
+            "task_options": self.eval_options,
+            "data": self.eval_data,
+            "seeds": scored["seeds"],
+            "curve": scored["curve"],
+            "earlier": [point for point in stored if point["options"] not in settings],
+        }
+        write_atomically(run.path / SHIFTED_FILE, to_json(document, indent=2))
 
     def failure(self) -> str | None:
         return RunDirectory(self.run_dir).read_error()
@@ -109,6 +136,11 @@ class Order:
     def fail(self, reason: str) -> None:
         with suppress(RunError):
             write_atomically(Path(self.run_dir) / ERROR_FILE, reason + "\n")
+
+
+def _covers(entries: list[dict[str, Any]], record: dict[str, Any]) -> bool:
+    """Whether there are scores or findings for the final weights of every seed."""
+    return {entry["seed"] for entry in of_final_weights(entries, record)} >= set(record["seeds"])
 
 
 def fulfil_all(orders: Sequence[Order]) -> None:
@@ -119,11 +151,18 @@ def fulfil_all(orders: Sequence[Order]) -> None:
     from zoo.training.workers import side_by_side
 
     first = orders[0]
-    # After a failure each goes on alone, and so records any fault that is its own.
-    with suppress(Exception), loading.pinned():
+    code = Code(first.model, first.task, first.layer, first.optimizer)
+    try:
         if len(orders) > 1 and side_by_side(devices := select_devices(first.device)):
-            code = Code(first.model, first.task, first.layer, first.optimizer)
-            resume_together([Path(order.run_dir) for order in orders], code, devices)
+            with loading.pinned():
+                resume_together([Path(order.run_dir) for order in orders], code, devices)
+    except Exception as error:
+        # Alone, a run may fit in memory, and otherwise it records the fault as its own.
+        warnings.warn(
+            f"{Path(first.run_dir).name} and {len(orders) - 1} more could not train as one batch, "
+            f"so they go on one at a time, which is slower. The cause: {summarise(error)}",
+            stacklevel=2,
+        )
     for order in orders:
         order.fulfil()
 

@@ -1,5 +1,6 @@
 """The runs under a folder, as groups of seeds that share their settings."""
 
+from collections.abc import Container
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,14 @@ from zoo.report.reading import Found, find_runs
 from zoo.training.identity import digest, identity
 
 
-def collect(folder: Path) -> list[Group]:
-    """The runs in or under a folder. Of a sweep's folder, those of its latest grid."""
+def collect(folder: Path, only: Container[Path] | None = None) -> list[Group]:
+    """The runs in or under a folder, or those of them whose own folders are in `only`."""
     if not folder.is_dir():
         raise ZooError(f"{folder} is not a folder.")
     groups: dict[tuple[str, str], Group] = {}
     for run in find_runs(folder):
+        if only is not None and run.run.path not in only:
+            continue
         trained = _group(run)
         own = digest(trained.identity)
         for group in (*(_scored(trained, point) for point in run.shifted()), trained):

@@ -8,7 +8,7 @@ from zoo.training.identity import without_rate
 from zoo.training.rates import Merit, at_edge, best_rate, merit
 
 STAGE_SETTINGS = ("optimizer", "lr", "batch_size", "weight_decay")
-RUN_SETTINGS = ("stop_at", "eval_size", "initial")
+RUN_SETTINGS = ("stop_at", "eval_size", "initial", "library")
 CODE_SETTINGS = {"model": "code_digest", "task": f"{TASK}code_digest"}
 
 

@@ -18,6 +18,7 @@ from zoo.report.sheet import Sheet
 from zoo.runs.directory import CURVE_FILE, RunDirectory
 from zoo.runs.forms import is_number
 from zoo.style import COLOURS, DASHES, GREY, literal, save, styles
+from zoo.values import split_pattern
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -82,7 +83,7 @@ def learning_curve(results: Rows, rows: Rows, title: str) -> Figure:
             _plot(panel, validation, color=colour, label=label)
             if best in validation:
                 panel.plot(best, validation[best], color=colour, zorder=3, **BEST_STEP)
-            if (score := result["eval"].get(metric)) is not None:
+            if result["status"] == "done" and (score := result["eval"].get(metric)) is not None:
                 step = result["step"] if best is None else best
                 panel.plot(step, score, color=colour, zorder=4, **_HELD_OUT)
     key = {"training batches": training, "held out": _HELD_OUT}
@@ -139,7 +140,7 @@ def scored_curve(result: Mapping[str, Any]) -> Figure:
     varied = [name for name in names if len({repr(at.get(name)) for at, _ in points}) > 1]
     accuracies = (seed["eval"].get("accuracy") for _, seeds in points for seed in seeds)
     metric = "accuracy" if any(value is not None for value in accuracies) else "loss"
-    layers = result["pattern"].split("+") if result.get("pattern") else ()
+    layers = split_pattern(result["pattern"]) if result.get("pattern") else ()
     model = model_name(result["model"], layers, bare=True)
     for x in varied or names[:1]:
         fixed = {name: brief(points[0][0].get(name)) for name in names if name not in (*varied, x)}

@@ -4,7 +4,10 @@ import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any, TypeVar
+
+from zoo.runs.forms import is_number
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -12,10 +15,15 @@ K = TypeVar("K", bound=Hashable)
 TASK = "task."
 """What starts the name of a task's option among a group's settings."""
 
+_NOTABLE_REPEATS = 0.01
+
 
 @dataclass(frozen=True)
 class Trial:
-    """One seed of one run. `status` is `done`, `diverged`, `failed`, `missing` or `unfinished`."""
+    """One seed of one run. It has a score only if its `status` is `done`.
+
+    The other statuses are `diverged`, `invalid`, `failed`, `missing` and `unfinished`.
+    """
 
     run_dir: Path
     seed: int
@@ -26,6 +34,12 @@ class Trial:
     analysis: dict[str, Any] | None
     steps_per_second: float | None
     accuracy_by_position: Sequence[float] = ()
+
+    @property
+    def repeated(self) -> float | None:
+        """The share of held-out sequences that repeat training ones, if that was measured."""
+        share = self.result.get("repeated")
+        return share if is_number(share) else None
 
 
 @dataclass(eq=False)
@@ -81,6 +95,12 @@ class Group:
     @property
     def done(self) -> list[Trial]:
         return [trial for trial in self.trials if trial.status == "done"]
+
+    @property
+    def repeated(self) -> str | None:
+        """The seeds' mean share of repeated sequences as a percentage, if it is worth showing."""
+        shares = [trial.repeated for trial in self.done if trial.repeated is not None]
+        return f"{fmean(shares):.0%}" if shares and fmean(shares) >= _NOTABLE_REPEATS else None
 
     @property
     def problems(self) -> list[str]:

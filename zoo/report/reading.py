@@ -25,33 +25,71 @@ class Found:
     lost: str | None = None
 
     def analyses(self) -> dict[int, dict[str, Any]]:
-        """By seed."""
-        analysis = self.run.read_extra(ANALYSIS_FILE, forms.analysis_fault)
-        return {entry["seed"]: entry for entry in analysis["seeds"]} if analysis else {}
+        """The findings on each seed's final weights, by seed."""
+        analysis = self.run.read_extra(ANALYSIS_FILE, forms.analysis_fault) or {"seeds": []}
+        current = of_final_weights(analysis["seeds"], self.record)
+        if len(current) < len(analysis["seeds"]):
+            warnings.warn(
+                f"{self.run.path / ANALYSIS_FILE} has findings on weights that are not the final "
+                "ones. They are left out. Run zoo analyze again once the run has finished.",
+                stacklevel=2,
+            )
+        return {entry["seed"]: entry for entry in current}
 
     def shifted(self) -> list[dict[str, Any]]:
         """The `options`, `seeds` and perhaps `state_size` of each other setting that was scored."""
-        if self.lost or not (shifted := self.run.read_extra(SHIFTED_FILE, forms.shifted_fault)):
+        if self.lost:
             return []
-        if "curve" not in shifted:
-            curve = [{"options": shifted["task_options"], "seeds": shifted["seeds"]}]
-        elif len(curve := shifted["curve"]) > 1:
+        points = scored_points(read_shifted(self.run), self.record)
+        if len(points) > 1:
             # A curve may pass through the training setting, whose scores run.json already has.
             own = self.record["task"]["options"]
-            curve = [point for point in curve if own | point["options"] != own]
-        return [point for point in curve if point["options"]]
+            points = [point for point in points if own | point["options"] != own]
+        return [point for point in points if point["options"]]
+
+
+def of_final_weights(entries: list[dict[str, Any]], record: dict[str, Any]) -> list[dict[str, Any]]:
+    """Of seeds' scores or findings, those from the step at which that seed ended, or of no step."""
+    ends = {seed["seed"]: seed["step"] for seed in record["result"]["seeds"]}
+    return [entry for entry in entries if entry.get("step") in (None, ends.get(entry["seed"]))]
+
+
+def read_shifted(run: RunDirectory) -> dict[str, Any]:
+    """`shifted.json`: the latest sweep's settings under `curve`, and others' under `earlier`."""
+
+    def fault(shifted: Any) -> str | None:
+        return forms.shifted_fault(shifted) or forms.shifted_fault(
+            {"curve": shifted.get("earlier", [])}
+        )
+
+    shifted = run.read_extra(SHIFTED_FILE, fault) or {"curve": []}
+    if "curve" not in shifted:
+        shifted["curve"] = [{"options": shifted["task_options"], "seeds": shifted["seeds"]}]
+    return {"earlier": []} | shifted
+
+
+def scored_points(shifted: dict[str, Any], record: dict[str, Any]) -> list[dict[str, Any]]:
+    """Every setting in `shifted.json`, with the scores of final weights alone."""
+    points = [
+        point | {"seeds": of_final_weights(point["seeds"], record)}
+        for point in (*shifted["curve"], *shifted["earlier"])
+    ]
+    return [point for point in points if point["seeds"]]
 
 
 def find_runs(folder: Path) -> Iterator[Found]:
-    """Of a sweep's folder, the runs of its latest grid."""
-    for here, children, files in os.walk(folder):
-        children.sort()
-        if "run.json" in files:
-            children.clear()
+    """In a sweep's folder, the runs of its latest grid come first, in the grid's order."""
+    listed = set[Path]()
+    for name, children, files in os.walk(folder):
+        here, is_run = Path(name), "run.json" in files
+        if is_run and here not in listed:
             yield from _with_trials(RunDirectory(here))
-        elif SWEEP_FILE in files and (plans := _plans(Path(here))) is not None:
-            children.clear()
-            yield from _of_sweep(Path(here), plans)
+        if SWEEP_FILE in files and (plans := _plans(here)) is not None:
+            listed |= {here / run for run in plans}
+            yield from _of_sweep(here, plans)
+        if is_run:  # Its trials are read with it, and its hidden folders are half-written.
+            children[:] = [x for x in children if x != TRIALS_FOLDER and not x.startswith(".")]
+        children.sort()
 
 
 def _read(run: RunDirectory) -> Found | None:
@@ -105,7 +143,7 @@ def _plans(folder: Path) -> dict[str, dict[str, Any] | None] | None:
     manifest: Any = RunDirectory(folder).read_extra(SWEEP_FILE, lambda _: None)
     if not forms.lists_runs(manifest):
         return warnings.warn(
-            f"{file} does not list the sweep's runs, so all runs in its folder are reported. "
+            f"{file} does not list the sweep's runs, so a run that is lost may go uncounted. "
             "Run the sweep again to write it anew.",
             stacklevel=2,
         )

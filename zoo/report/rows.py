@@ -56,6 +56,7 @@ def _facts(group: Group, trial: Trial) -> dict[str, Any]:
         "measured_state_size": group.state_size,
         "step": trial.result.get("step"),
         "best_step": trial.result.get("best_step"),
+        "repeated": trial.repeated,
     }
 
 

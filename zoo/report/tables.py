@@ -54,6 +54,11 @@ def spread(values: Sequence[float], digits: int = 4) -> str:
     )
 
 
+def with_repeats(score: str, group: Group) -> str:
+    """A score, and any share of its held-out sequences that repeat training ones."""
+    return f"{score} ({group.repeated} repeated)" if group.repeated else score
+
+
 def result_tables(groups: Sequence[Group]) -> list[Table]:
     """A table per task, and one more for a task that was scored at several settings."""
     return [
@@ -70,7 +75,7 @@ def _scores(task: str, groups: Sequence[Group]) -> Table:
         seeds = f"{len(group.done)}/{len(group.trials)}"
         taken = [_steps_taken(group)] * stops
         scores = [spread(group.values(metric)) for metric in metrics]
-        notes = "; ".join([*_standing(group), *group.problems])
+        notes = "; ".join([*_repeats(group), *_standing(group), *group.problems])
         rows.append([group.label(), f"{group.parameters:,}", seeds, *taken, *scores, notes])
     for label, scores in _baselines(groups).items():
         cells = [_spread_of(scores, metric) for metric in metrics]
@@ -85,6 +90,12 @@ def _steps_taken(group: Group) -> str:
         return "–"
     span = f" ({min(steps):,}–{max(steps):,})" * (min(steps) < max(steps))
     return f"{mean(steps):,.0f}{span}"
+
+
+def _repeats(group: Group) -> list[str]:
+    if not group.repeated:
+        return []
+    return [f"{group.repeated} of held-out sequences repeat training ones"]
 
 
 def _standing(group: Group) -> list[str]:
@@ -108,7 +119,7 @@ def _scored_curve(task: str, scored: Sequence[Group]) -> Table:
 
     columns, rows = bucket(sorted(groups, key=order), setting), []
     for trained, own in lines.items():
-        cells = {setting(group): spread(group.values(metric)) for group in (*own, trained)}
+        cells = {setting(g): with_repeats(spread(g.values(metric)), g) for g in (*own, trained)}
         notes = [*_standing(trained), *trained.problems]
         notes += [f"{setting(group)}: {text}" for group in own for text in group.own_problems]
         rows.append([trained.label(), *(cells.get(c, "–") for c in columns), "; ".join(notes)])
@@ -162,7 +173,7 @@ def leaderboard(groups: Sequence[Group]) -> Table:
         own = [cells[model, task] for task in tasks if (model, task) in cells]
         rank = mean(1 + sum(badness(o) < badness(g) for o in tasks[g.task]) for g in own)
         scores = [
-            "; ".join([spread(group.values(metric[task]), digits=3), *group.problems])
+            "; ".join([with_repeats(spread(group.values(metric[task]), 3), group), *group.problems])
             if (group := cells.get((model, task)))
             else "–"
             for task in tasks

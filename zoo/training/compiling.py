@@ -1,4 +1,4 @@
-"""How hard XLA works on a function, by how often that will run."""
+"""How hard XLA works on a function for a CPU, by how often that will run."""
 
 import functools
 from collections.abc import Callable
@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+
+from zoo.ops.method import current_platform
 
 T = TypeVar("T")
 
@@ -34,16 +36,18 @@ def run_often(function: Callable[..., T]) -> Callable[..., T]:
 def run_throughout(function: Callable[..., T], platform: str, small: bool) -> Callable[..., T]:
     """`filter_jit` for training steps. LLVM's higher levels take twice as long and gain nothing."""
     options = {_LEVEL: 1} | _WIDE_VECTORS | (_NO_YNNPACK if small else {})
-    return _jit(function, options if platform == "cpu" else {})
+    return _jit(function, options, platform)
 
 
 def _on_first_call(function: Callable[..., T], options: dict[str, Any]) -> Callable[..., T]:
     """Asking XLA what it knows starts its backend, which importing must not."""
-    jitted = functools.cache(lambda: _jit(function, options))
-    return lambda *arguments, **keywords: jitted()(*arguments, **keywords)
+    jitted = functools.cache(lambda platform: _jit(function, options, platform))
+    return lambda *arguments, **keywords: jitted(current_platform())(*arguments, **keywords)
 
 
-def _jit(function: Callable[..., T], options: dict[str, Any]) -> Callable[..., T]:
+def _jit(function: Callable[..., T], options: dict[str, Any], platform: str) -> Callable[..., T]:
+    if platform != "cpu":  # The options were measured on CPUs, and a GPU obeys the level too.
+        return eqx.filter_jit(function)
     known = {name: value for name, value in options.items() if name not in _dropped()}
     settings: Any = {"compiler_options": known}
     return eqx.filter_jit(function, **settings)
