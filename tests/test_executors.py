@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import random
 import signal
 import subprocess
@@ -9,10 +10,13 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import jax
 import pytest
-from support import ZOO, final_checkpoints, wait_for, zoo_process
+from support import ZOO, Leaky, RunningSum, final_checkpoints, wait_for, zoo_process
 
-from zoo.experiments import slurm
+import zoo
+from zoo.experiments import Slurm, Sweep, local, run_sweep, slurm, worker
+from zoo.training.vetting import check_shapes
 
 needs_slurm = pytest.mark.skipif(
     "ZOO_TEST_SLURM" not in os.environ, reason="run under .ci/with-slurm"
@@ -36,6 +40,7 @@ if os.environ.get("SLURM_ARRAY_TASK_ID") == "0" and os.environ.get("SLURM_RESTAR
 
     zoo.training.loop._log = slow_log
 """
+SUBMITTED = ("--model", "elman", "--task", "icl-regression", "--cluster", "slurm")
 GRID = """
 models = "plugin.py:Leaky"
 tasks = "plugin.py:RunningSum"
@@ -65,6 +70,7 @@ def undisturbed(tmp_path_factory):
     return folder, where
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kills", [8, pytest.param(20, marks=pytest.mark.exhaustive)])
 def test_a_sweep_killed_many_times_ends_like_one_left_alone(undisturbed, kills):
     (folder, where), rng = undisturbed, random.Random(0)
@@ -92,6 +98,7 @@ def queue(*filters):
     return sorted(subprocess.check_output(listing, text=True).split())
 
 
+@pytest.mark.slow
 @needs_slurm
 def test_slurm_gives_the_same_results_with_a_job_warned_and_then_terminated(undisturbed):
     folder, where = undisturbed
@@ -127,6 +134,7 @@ def test_slurm_gives_the_same_results_with_a_job_warned_and_then_terminated(undi
     assert outcome(folder / "cluster") == outcome(folder / "alone")
 
 
+@pytest.mark.slow
 @needs_slurm
 def test_one_run_submitted_from_inside_an_array_job_to_a_hidden_partition(tmp_path):
     inside = {"SLURM_ARRAY_JOB_ID": "999", "SLURM_ARRAY_TASK_ID": "7", "SLURM_JOB_ID": "1006"}
@@ -143,6 +151,7 @@ def mocked(tmp_path, monkeypatch):
         "sbatch": 'cp "$1" script; env > variables; echo Submitted batch job 5',
         "squeue": 'echo "$@" >> polls; [ $(wc -l < polls) -gt 12 ] || echo 5',
         "srun": "",
+        "scancel": 'echo "$@" $SCANCEL_STATE >> cancelled',
     }
     for name, script in scripts.items():
         (tmp_path / name).write_text(f"#!/bin/sh\ncd {tmp_path}\n{script}\n")
@@ -162,7 +171,7 @@ def test_what_reaches_sbatch_and_squeue(cli, mocked, monkeypatch):
     for name in ("SLURM_ARRAY_JOB_ID", "SLURM_CONF", "SBATCH_QOS"):
         monkeypatch.setenv(name, "7")
     options = ("--sbatch", "account=my lab", "--sbatch", "--exclusive", "--sbatch", "job-name=mine")
-    done = cli("sweep", "--model", "elman", "--task", "mqar", "--cluster", "slurm", *options)
+    done = cli("sweep", *SUBMITTED, *options)
     assert done.status == 1 and "its Slurm job ended early" in done.err
     script, variables = Path("script").read_text(), Path("variables").read_text()
     assert "--account='my lab'\n" in script and "--exclusive\n" in script and "wckey" not in script
@@ -172,6 +181,116 @@ def test_what_reaches_sbatch_and_squeue(cli, mocked, monkeypatch):
     assert all("--all" in line for line in Path("polls").read_text().splitlines())
     waits = list(mocked.values())
     assert waits == sorted(waits) and waits[0] < 3 and waits[-1] > 30
+    assert "export PJRT_NPROC=1" in script
+
+
+@pytest.fixture
+def interrupted(mocked, monkeypatch):
+    """The sweep is interrupted after its first look at the queue."""
+
+    def sleep(_seconds):
+        if Path("polls").exists():
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(slurm.time, "sleep", sleep)
+
+
+@pytest.mark.parametrize("by", ["--sbatch", "SBATCH_CLUSTERS"])
+def test_jobs_are_watched_and_cancelled_on_the_cluster_that_got_them(
+    cli, interrupted, monkeypatch, by
+):
+    monkeypatch.setenv("SCANCEL_STATE", "PENDING")
+    if by != "--sbatch":
+        monkeypatch.setenv(by, "far")
+    cli("sweep", *SUBMITTED, *(["--sbatch", "clusters=far"] if by == "--sbatch" else []))
+    assert "--clusters=far" in Path("polls").read_text().split()
+    assert Path("cancelled").read_text().split() == ["--clusters=far", "5"]
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="JAX has a GPU here")
+@pytest.mark.parametrize("flags", ["--gpus 1", "--sbatch gres=gpu:a100:1", "--sbatch gpus=1"])
+def test_a_job_that_holds_a_gpu_fails_if_jax_cannot_use_it(cli, interrupted, flags):
+    cli("sweep", *SUBMITTED, "--steps", 1, *flags.split())
+    assert "PJRT_NPROC" not in Path("script").read_text()
+    (submitted,) = Path("runs/sweep/slurm").glob("*_submitted.pkl")
+    (orders,) = pickle.loads(submitted.read_bytes()).args
+    worker.fulfil_all(orders)
+    assert "GPU" in orders[0].failure() and "train" in orders[0].remaining()
+
+
+@pytest.mark.slow
+def test_memory_is_estimated_for_the_jobs_device(cli, interrupted):
+    options = {"model_options": {"layers": 1}, "task_options": {"length": 512}}
+    job, needed = zoo.api.plan("mamba", "mqar", recipe="general", **options), []
+    for gpus in (0, 1):
+        Path("polls").unlink(missing_ok=True)
+        with pytest.raises(KeyboardInterrupt):
+            run_sweep(Sweep("mamba", "mqar", **options), f"{gpus}", cluster=Slurm(gpus=gpus))
+        (record,) = Path(f"{gpus}").glob("*/run.json")
+        needed.append(json.loads(record.read_text())["footprint"]["bytes"])
+    # A GPU's associative scan keeps Mamba's float32 state at every position; a CPU's does not.
+    mixer = job.outline()[0].blocks[0].layer.recurrence
+    states = 4 * mixer.a_log.size * 512 * job.recipe.stages[0].batch_size
+    assert needed[1] > needed[0] + states
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["lru", "gated-deltanet", "lstm"])
+def test_a_machine_without_a_gpu_can_size_a_layer_for_one(name):
+    options = {"pattern": name, "layers": 1}
+    job = zoo.api.plan("stack", "icl-regression", model_options=options, optimizer="sgd")
+    assert check_shapes(job, 2**40, device="gpu").bytes > 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--partition", "main\ntouch x"], "--partition must be one line"),
+        (["--partition", "main\rtouch x"], "--partition must be one line"),
+        (["--sbatch", "comment=a\nb"], "--comment must be one line"),
+        (["--out", "a\nb"], "--out must be one line"),
+        (["--sbatch", "clusters=a,b"], "name one cluster"),
+        (["--gpus", 1, "--device", "cpu"], "--device cpu would leave idle"),
+    ],
+)
+def test_what_slurm_would_misread_is_refused(cli, mocked, flags, words):
+    done = cli("sweep", *SUBMITTED, *flags)
+    assert done.status == 2 and words in done.err and not Path("script").exists()
+
+
+def test_only_a_cpu_worker_is_kept_to_one_thread():
+    for platform in ("cpu", "gpu"):
+        slot, *_ = local._slots([SimpleNamespace(platform=platform)], None)
+        assert slot.variables.get("PJRT_NPROC") == {"cpu": "1", "gpu": None}[platform]
+
+
+@pytest.mark.xfail(strict=True, reason="Job.settings() resets the caller's default device")
+def test_the_parent_of_a_sweep_computes_on_the_cpu_whatever_jax_would_choose(tmp_path):
+    seen = set()
+
+    def noting(factory):
+        def build(*sizes, key):
+            seen.add(jax.default_device.value)
+            return factory(*sizes, key=key)
+
+        return build
+
+    sweep = Sweep(noting(Leaky), noting(RunningSum), weight_decay=0.1)
+    run_sweep(sweep, tmp_path, device="cpu", dry_run=True)
+    assert seen == {jax.devices("cpu")[0]}
+
+
+def test_a_batch_that_runs_out_of_memory_says_so_and_its_runs_go_on_alone(monkeypatch):
+    def resume_together(*_):
+        raise MemoryError("RESOURCE_EXHAUSTED")
+
+    alone, orders = [], [worker.Order(name, "elman", "mqar", "cpu", {}, False) for name in "ab"]
+    monkeypatch.setattr("zoo.training.devices.select_devices", lambda _: jax.devices() * 2)
+    monkeypatch.setattr("zoo.api.training.resume_together", resume_together)
+    monkeypatch.setattr(worker.Order, "fulfil", lambda order: alone.append(order))
+    with pytest.warns(UserWarning, match="a and 1 more .* one at a time.*RESOURCE_EXHAUSTED"):
+        worker.fulfil_all(orders)
+    assert alone == orders
 
 
 def test_slurm_flags_are_checked(cli, monkeypatch):

@@ -38,6 +38,7 @@ def rows(run):
     return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_validation_shows_in_the_progress_the_metrics_and_tensorboard(cli):
     job = ("--model", "leaky", "--task", "associative-recall", "-t", "pairs=3", "--steps", 5)
     done = cli("train", *job, "--out", "run", "--tensorboard", "--eval-size", 256, "--json")
@@ -51,6 +52,7 @@ def test_validation_shows_in_the_progress_the_metrics_and_tensorboard(cli):
     assert events.count(b"validation_accuracy") == 5
 
 
+@pytest.mark.slow
 def test_eval_size_sets_the_number_of_scored_positions(cli):
     cli("train", *JOB, "--steps", 2, "--eval-size", 400, "--out", "run")
 
@@ -62,6 +64,7 @@ def test_eval_size_sets_the_number_of_scored_positions(cli):
     assert error() / error("--eval-size", 40_000) == pytest.approx(10, rel=0.35)
 
 
+@pytest.mark.slow
 def test_a_seed_stops_at_its_target_and_at_the_same_step_after_an_interruption(tmp_path):
     settings = {"stop_at": "loss=0.2", "seeds": 2}
     whole = train(tmp_path / "whole", **settings)
@@ -76,6 +79,7 @@ def test_a_seed_stops_at_its_target_and_at_the_same_step_after_an_interruption(t
     assert zoo.resume(whole.run_dir, steps=400).seeds == train(tmp_path / "free", seeds=2).seeds
 
 
+@pytest.mark.slow
 def test_more_steps_are_a_new_stage_from_the_end(cli):
     first = train("run", steps=20)
     (stage,) = zoo.api.plan("leaky", "sum", steps=20).recipe.stages
@@ -89,6 +93,7 @@ def test_more_steps_are_a_new_stage_from_the_end(cli):
     assert final_checkpoints(Path("run")) == final_checkpoints(Path("planned"))
 
 
+@pytest.mark.slow
 def test_a_run_starts_from_anothers_weights_and_needs_that_run_no_more(cli):
     source = train("source").seeds[0]
     train("next", lambda _: True, init_from="source", seeds=2, steps=2, lr=1e-9)
@@ -123,6 +128,7 @@ def test_the_grid_widens_until_its_best_rate_is_inside(best, count):
     assert rates.at_edge(tried) == (best in (50, None))
 
 
+@pytest.mark.slow
 def test_the_search_keeps_every_trial_compiles_once_and_resumes(cli, traces):
     settings = {"lr": "auto", "steps": 20, "model_options": {"hidden_size": 13}}
     assert train("run", lambda status: status.lr == 0.032, **settings) is None
@@ -138,6 +144,7 @@ def test_the_search_keeps_every_trial_compiles_once_and_resumes(cli, traces):
     assert [g.settings["lr"] for g in collect(Path("run")) if g.chosen] == [result["lr"]]
 
 
+@pytest.mark.slow
 def test_a_sweep_searches_with_all_seeds_and_scores_at_several_settings(tmp_path):
     sweep = Sweep(
         "leaky",
@@ -161,6 +168,7 @@ def test_a_sweep_searches_with_all_seeds_and_scores_at_several_settings(tmp_path
     assert [point["options"] for point in curve] == [{"length": 4}, {"length": 6}]
 
 
+@pytest.mark.slow
 def test_a_swept_run_that_was_trained_on_is_no_longer_that_sweeps(tmp_path):
     sweep = Sweep("leaky", "sum", task_options={"length": 4}, steps=20)
     (first,) = run_sweep(sweep, tmp_path)
@@ -169,6 +177,7 @@ def test_a_swept_run_that_was_trained_on_is_no_longer_that_sweeps(tmp_path):
     assert again.run_dir != first.run_dir and zoo.resume(again.run_dir).steps == 20
 
 
+@pytest.mark.slow
 def test_eval_at_several_lengths_gives_a_curve(cli):
     train("run", steps=20)
     result = strict_json(cli("eval", "run", "-t", "length=4,8,16", "--json").out)
@@ -181,6 +190,7 @@ def test_eval_at_several_lengths_gives_a_curve(cli):
     assert cli("eval", "run", "-t", "length=4,x").status == 2
 
 
+@pytest.mark.slow
 def test_a_whole_sequence_may_outgrow_attentions_cache(tmp_path):
     options = {"model_options": {"hidden_size": 4, "capacity": 2, "layers": 1}, "eval_size": 64}
     run = zoo.train(
@@ -191,6 +201,7 @@ def test_a_whole_sequence_may_outgrow_attentions_cache(tmp_path):
     assert all(np.isfinite(point["seeds"][0]["eval"]["loss"]) for point in curve)
 
 
+@pytest.mark.slow
 def test_a_rate_that_a_search_rejects_may_diverge_without_failing_the_sweep(cli):
     class Steep(RunningSum):
         def training_defaults(self):

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import numpy as np
 import pytest
-from support import KEY, assert_close, strict_json
+from support import KEY, assert_close, strict_json, tiered
 
 import zoo
 from zoo.experiments import read_sweep
@@ -48,7 +48,7 @@ def mixers(**options):
     return [block.layer.recurrence for block in model.blocks]
 
 
-@pytest.mark.parametrize("name", zoo.list_layers())
+@pytest.mark.parametrize("name", tiered(zoo.list_layers(), quick=["diagonal"]))
 def test_every_layer_keeps_the_contract_in_the_backbone(name):
     zoo.testing.check_model("stack", pattern=name, hidden_size=8, layers=1)
 
@@ -62,6 +62,7 @@ def test_layers_cycle_and_an_option_reaches_one_layer_or_all_that_have_it():
     assert (resolved["gated-deltanet.heads"], resolved["attention.heads"]) == (8, 4)
 
 
+@pytest.mark.slow
 def test_a_released_model_is_the_backbone_with_its_defaults():
     plain = {"hidden_size": 8, "layers": 1, "norm": False, "skip": False}
     models = [
@@ -71,6 +72,7 @@ def test_a_released_model_is_the_backbone_with_its_defaults():
     assert_close(*(model(np.ones((4, 3))) for model in models), 0)
 
 
+@pytest.mark.slow
 def test_a_layer_is_registered_listed_described_and_checked(cli, mine):
     factory = zoo.registry.LAYERS.get("mine.py:Mine").factory
     assert zoo.register_layer("own")(factory) is factory
@@ -108,6 +110,7 @@ def test_a_bad_pattern_is_refused(cli, mine, arguments, words):
     assert done.status == 2 and words in done.err and not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_a_stored_pattern_loads_code_only_when_it_is_named_again(cli, mine):
     options = ("--layer", "mine.py:Mine+elman", "-m", "mine.heads=3", "--out", "run", "--json")
     result = strict_json(cli("train", *BRIEF, *options).out)
@@ -147,11 +150,12 @@ def test_a_sweep_over_layers_has_one_backbone_and_a_row_for_each(cli, mine):
     assert [list(record["code"]) for record in records] == [[], [], ["mine.py"], ["mine.py"]]
 
 
+@pytest.mark.slow
 def test_python_takes_a_layer_as_an_object(tmp_path):
     def layer(width, *, key):
         return zoo.layers.DiagonalRecurrence(width, key=key)
 
-    settings = {"model_options": {"hidden_size": 4}, "steps": 2, "optimizer": "sgd"}
+    settings = {"model_options": {"hidden_size": 4, "layers": 1}, "steps": 2, "optimizer": "sgd"}
     (seed,) = zoo.train(layer=layer, task="icl-regression", out=tmp_path, **settings).seeds
     assert eqx.tree_equal(
         jax.device_get(zoo.load(tmp_path, layer=layer)), jax.device_get(seed.model)

@@ -39,6 +39,7 @@ def test_a_worker_keeps_to_what_it_has_compiled_and_helps_another_last(own, know
     assert next_group({"a": 1, "b": 3, "c": 2}, set(own), set(known)) == taken
 
 
+@pytest.mark.slow
 def test_a_worker_lasts_until_it_fails_or_dies_and_takes_no_other_run_with_it(
     tmp_path, monkeypatch, capfd
 ):

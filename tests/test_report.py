@@ -14,8 +14,9 @@ from pathlib import Path
 import pytest
 from made_runs import STORED, lines, make, score, shift
 from markdown_it import MarkdownIt
-from support import strict_json
+from support import strict_json, tiered
 
+from zoo.errors import ZooError
 from zoo.report.collect import collect
 from zoo.report.comparisons import (
     against,
@@ -23,8 +24,10 @@ from zoo.report.comparisons import (
     setting,
 )
 from zoo.report.rows import results, tidy_csv
-from zoo.report.tables import result_tables
+from zoo.report.tables import leaderboard, result_tables
 from zoo.report.writing import write_report
+from zoo.runs import files
+from zoo.style import literal
 
 HOSTILE = "=1+1 <script>document.title='run'</script> $\\oops$ [red](x) *a* _b_ |"
 
@@ -54,6 +57,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_the_rate_is_chosen_on_validation_data_and_failures_are_shown(cli, folder):
     groups = strict_json(cli("report", folder, "--out", "a", "--json").out)["groups"]
     assert [(g["settings"]["lr"], g["chosen_rate"]) for g in groups[:2]] == [
@@ -94,6 +98,7 @@ def test_a_folder_without_runs(cli):
     assert cli("report", ".").status == cli("report", "absent").status == 2
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on the PATH")
 def test_the_page_stands_alone_in_a_browser(folder, tmp_path):
     # The page forbids scripts, so another page frames it and looks inside.
@@ -196,6 +201,7 @@ def test_results_are_the_csv_with_real_values(lengths):
     ]
 
 
+@pytest.mark.slow
 def test_results_need_no_matplotlib():
     code = "import sys; from zoo.report.rows import results; "
     code += "print(results(sys.argv[1])[0]['measured_state_size'], 'matplotlib' in sys.modules)"
@@ -214,7 +220,13 @@ def damaged(document):
         yield from ([part, *document[1:]] for part in damaged(document[0]))
 
 
-@pytest.mark.parametrize("name", ["a/shifted.json", "a/analysis/analysis.json", "sweep.json"])
+@pytest.mark.parametrize(
+    "name",
+    tiered(
+        ["a/shifted.json", "a/analysis/analysis.json", "sweep.json"],
+        quick=["a/analysis/analysis.json"],
+    ),
+)
 def test_a_file_of_the_wrong_form_is_named_and_the_scores_are_kept(tmp_path, name):
     run = make(tmp_path / "a")
     shift(run, {32: 0.4})
@@ -240,3 +252,135 @@ def test_a_file_of_the_wrong_form_is_named_and_the_scores_are_kept(tmp_path, nam
         named.append(report())
     # Some parts may hold anything, but the whole may not.
     assert all(named[:5]) and sum(named) > len(named) / 3
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    "name", tiered(["results.csv", "index.html", "scores.pdf"], quick=["results.csv", "index.html"])
+)
+def test_a_report_overwrites_no_file_of_the_users(cli, name):
+    Path("mine").mkdir()
+    Path("mine", name).write_text("mine")
+    done = cli("report", STORED, "--out", "mine")
+    assert done.status == 2 and f"mine/{name} would be overwritten" in done.err
+    assert contents(Path("mine")) == {name: b"mine"}
+
+
+@pytest.mark.parametrize("has_ledger", tiered([True, False], quick=[False]))
+def test_a_report_replaces_an_earlier_one_and_spares_the_files_beside_it(
+    folder, tmp_path, has_ledger
+):
+    out = shutil.copytree(folder / "report", tmp_path / "out")
+    (out / "notes.png").write_text("mine")
+    if not has_ledger:
+        (out / ".zoo-files").unlink()
+    write_report(STORED, out)
+    assert "0.2" not in {row["lr"] for row in csv.DictReader((out / "results.csv").open())}
+    assert (out / "notes.png").read_text() == "mine"
+
+
+@pytest.mark.parametrize("obstacle", ["edited", "foreign", "folder", "link"])
+def test_outputs_replace_only_what_they_wrote_and_otherwise_nothing(tmp_path, obstacle):
+    out = tmp_path / "out"
+    for version in ({"a": "1", "b": "1"}, {"a": b"2"}, {"a": "3", "b": "3"}):
+        files.write_outputs(out, version)
+    assert contents(out).items() > {"a": b"3", "b": b"3"}.items()
+    name = "b" if obstacle == "edited" else "c"
+    if obstacle == "folder":
+        (out / name).mkdir()
+    elif obstacle == "link":
+        (out / name).symlink_to("nowhere")
+    else:
+        (out / name).write_text("mine")
+    before = contents(out)
+    with pytest.raises(ZooError, match=f"out/{name} would be overwritten"):
+        files.write_outputs(out, dict.fromkeys("abc", "4"))
+    assert contents(out) == before
+
+
+@pytest.mark.parametrize("writes", range(3))
+def test_outputs_that_were_cut_short_can_be_written_again(tmp_path, monkeypatch, writes):
+    files.write_outputs(tmp_path, dict.fromkeys("ab", "1"))
+    write, allowed = files.write_atomically, iter(range(writes))
+    with monkeypatch.context() as patch, pytest.raises(StopIteration):
+        patch.setattr(files, "write_atomically", lambda *x: (next(allowed), write(*x)))
+        files.write_outputs(tmp_path, dict.fromkeys("ab", "2"))
+    files.write_outputs(tmp_path, dict.fromkeys("ab", "3"))
+    assert contents(tmp_path).items() > {"a": b"3", "b": b"3"}.items()
+
+
+def test_runs_are_found_wherever_they_lie(tmp_path):
+    places = ["sweep/listed", "sweep/listed/inner", "sweep/other", "sweep/more/deep", "sweep"]
+    for index, place in enumerate(places):
+        make(tmp_path / place, width=index)
+    (tmp_path / "sweep/sweep.json").write_text('{"runs": ["listed"]}')
+    found = [trial.run_dir for group in collect(tmp_path) for trial in group.trials]
+    assert sorted(found) == sorted(tmp_path / place for place in places)
+
+
+def test_findings_and_scores_of_earlier_weights_are_left_out(tmp_path):
+    run = make(tmp_path, *(score(0.5, seed) for seed in range(3)))
+    (run / "analysis").mkdir()
+    for name in ("seed-1-new.png", "seed-1-old.png"):
+        (run / "analysis" / name).touch()
+    findings = [
+        {"seed": 0, "step": 1, "verdict": "Of step 1."},
+        {"seed": 1, "step": 20, "verdict": "Of the end.", "figures": ["seed-1-new.png"]},
+        {"seed": 2, "verdict": "Of no step."},
+    ]
+    (run / "analysis/analysis.json").write_text(json.dumps({"seeds": findings}))
+    curve = [
+        {"options": {"length": 32}, "seeds": [score(0.1, 0, step=1), score(0.2, 1)]},
+        {"options": {"length": 64}, "seeds": [score(0.3, 0, step=1)]},
+    ]
+    (run / "shifted.json").write_text(json.dumps({"curve": curve}))
+    with pytest.warns(UserWarning, match="not the final ones"):
+        scored, _ = write_report(run).groups
+    assert scored.values("accuracy") == [0.2] and "seed 0 is not scored" in scored.problems[0]
+    page = (run / "report/index.html").read_text()
+    assert [entry["verdict"] in page for entry in findings] == [False, True, True]
+    assert "seed-1-new" in page and "seed-1-old" not in page
+
+
+def test_the_share_of_repeated_sequences_stands_beside_the_score(tmp_path):
+    shares = {"many": (0.16, 0.18), "edge": (0.01, 0.01), "few": (0.009, None)}
+    for layer, own in shares.items():
+        make(tmp_path / layer, *(score(0.5, i, repeated=x) for i, x in enumerate(own)), layer=layer)
+    shift(tmp_path / "many", {32: 0.4, 64: 0.3})
+    groups = collect(tmp_path)
+    scores, curve = result_tables(groups)
+    assert {row[0]: row[-1] for row in scores.rows[:3]} == {
+        "stack(many)": "17% of held-out sequences repeat training ones",
+        "stack(edge)": "1% of held-out sequences repeat training ones",
+        "stack(few)": "",
+    }
+    assert curve.rows[0][1:4] == ["0.5 ± 0 (17% repeated)", "0.4", "0.3"]
+    assert "(17% repeated)" in leaderboard([g for g in groups if not g.trained]).markdown()
+    rows = csv.DictReader(tidy_csv(groups).splitlines())
+    assert {row["repeated"] for row in rows} == {"0.16", "0.18", "0.01", "0.009", ""}
+
+
+@pytest.mark.parametrize("status", ["invalid", "diverged", "yet-to-be-invented"])
+def test_a_seed_that_is_not_done_has_no_score_and_cannot_win(tmp_path, status):
+    make(tmp_path / "a", score(0.5), lr=0.01)
+    make(tmp_path / "b", score(0.99, status=status, error="the cause."), lr=0.1)
+    groups = collect(tmp_path)
+    assert [(g.chosen, g.values("accuracy")) for g in groups] == [(True, [0.5]), (False, [])]
+    text = result_tables(groups)[0].markdown()
+    assert f"seed 0 {status}" in text and "the cause." in text
+    assert "0.99" not in text + tidy_csv(groups)
+
+
+@pytest.mark.filterwarnings("error")
+def test_any_file_name_is_reported(tmp_path):
+    latin, katakana = os.fsdecode(b"caf\xe9"), "モデル"
+    for name in (latin, katakana):
+        make(tmp_path / latin / name, layer=f"{name}.py:Mine")
+    out = write_report(tmp_path / latin).folder
+    for name in ("index.html", "results.csv", "results.md"):
+        text = (out / name).read_text("utf-8")
+        assert katakana in text and "udce9.py" in text
+    assert literal(f"{katakana} é η*") == r"\u30e2\u30c7\u30eb é η*"

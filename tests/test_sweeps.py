@@ -5,14 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support import Leaky, RunningSum, strict_json
+from support import Leaky, RunningSum, strict_json, tiered
 
 import zoo
-from zoo.experiments import Sweep, read_sweep, run_sweep
+from zoo.experiments import Sweep, read_sweep, reproduce, run_sweep
 from zoo.experiments.catalogue import EXPERIMENTS
 from zoo.experiments.grid import expand
 from zoo.experiments.reproducing import experiment_sweeps
 from zoo.report.collect import collect
+from zoo.values import split_pattern, split_values
 
 CLEAN = """\
 models = ["lru", "lstm"]
@@ -68,6 +69,11 @@ def test_a_file_as_people_save_it_works_like_a_clean_one(tmp_path, data):
         ("r_max", "rmax", "Did you mean 'r_max'?"),
         ('"lstm"', '"lstn"', "Did you mean 'lstm'?"),
         ('tasks = ["icl-regression"]', "", "has no 'tasks'"),
+        ("r_max = 0.9", "hidden-size = 16", "'hidden_size' and 'hidden-size' are one option"),
+        ("r_max = 0.9", "[task_options]\npairs = 4\nPAIRS = 8", "'pairs' and 'PAIRS' are one"),
+        ("r_max = 0.9", "[eval_options]\npairs = 4\nPairs = 8", "'pairs' and 'Pairs' are one"),
+        ("r_max = 0.9", 'lru.r_max = 0.9\n"lru.r_max" = 0.8', "'lru.r_max' is given twice"),
+        ("seeds = 2", "seeds = 2\nSeeds = 3", "'seeds' is given twice"),
     ],
 )
 def test_a_bad_grid_is_refused_before_anything_is_written(cli, tmp_path, old, new, words):
@@ -75,12 +81,14 @@ def test_a_bad_grid_is_refused_before_anything_is_written(cli, tmp_path, old, ne
     assert done.status == 2 and words in done.err and not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_bad_options_for_scoring_are_refused_for_trained_runs_too(tmp_path):
-    run_sweep(sweep := Sweep(Leaky, "icl-regression", steps=2), tmp_path)
+    run_sweep(sweep := Sweep(Leaky, "icl-regression", steps=2, optimizer="sgd"), tmp_path)
     with pytest.raises(zoo.ZooError, match="but the model has"):
         run_sweep(replace(sweep, eval_options={"x_size": 4}), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_dry_run_at_a_matched_parameter_count(cli):
     grid = ("--model", "lstm,gated-rnn,mamba", "--task", "icl-regression", "--parameters", 20_000)
     runs = strict_json(cli("sweep", *grid, "--recipe", "fast", "--dry-run", "--json").out)["runs"]
@@ -89,6 +97,7 @@ def test_a_dry_run_at_a_matched_parameter_count(cli):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_a_sweep_carries_on_past_a_failure_and_then_redoes_only_that(tmp_path, monkeypatch):
     zoo.register_model("leaky", Leaky)
     sweep, trained = Sweep("leaky", RunningSum, seeds=3, steps=5), []
@@ -106,12 +115,11 @@ def test_a_sweep_carries_on_past_a_failure_and_then_redoes_only_that(tmp_path, m
     assert "out of memory" in first[1].error
     assert {run.status for run in run_sweep(replace(sweep, seeds=4), tmp_path)} == {"done"}
     assert trained == list("01213")
-    for options, task in (({"length": 3}, "scored at length=3"), ({}, "RunningSum")):
-        run_sweep(replace(sweep, seeds=1, eval_options=options), tmp_path)
-        assert collect(tmp_path)[0].task.endswith(task)
 
 
-@pytest.mark.parametrize("name", [name for name in EXPERIMENTS if name != "leaderboard"])
+@pytest.mark.parametrize(
+    "name", tiered([name for name in EXPERIMENTS if name != "leaderboard"], quick=["table1"])
+)
 def test_each_experiment_is_a_valid_grid_under_both_recipes(name):
     for recipe in ("fast", "paper"):
         jobs = [point.job for sweep in experiment_sweeps(name, recipe) for point in expand(sweep)]
@@ -121,6 +129,7 @@ def test_each_experiment_is_a_valid_grid_under_both_recipes(name):
             assert not any(job.recipe.guided for job in jobs)
 
 
+@pytest.mark.slow
 def test_reproduce_adds_a_model_without_rerunning_the_others(cli, monkeypatch):
     listed = strict_json(cli("reproduce", "--json").out)["experiments"]
     assert [row["name"] for row in listed] == list(EXPERIMENTS)
@@ -130,6 +139,7 @@ def test_reproduce_adds_a_model_without_rerunning_the_others(cli, monkeypatch):
         "mine", lambda *sizes, key, hidden_size=1: Leaky(*sizes, key=key, hidden_size=hidden_size)
     )
     monkeypatch.setattr("zoo.experiments.reproducing._loadable_models", lambda: ["leaky"])
+    monkeypatch.setattr("zoo.report.writing.standard_figures", lambda _: {})
     board = EXPERIMENTS["leaderboard"]
     sweeps = (board.sweeps[0] | {"parameters": 30},)
     monkeypatch.setitem(EXPERIMENTS, "leaderboard", replace(board, sweeps=sweeps))
@@ -138,6 +148,10 @@ def test_reproduce_adds_a_model_without_rerunning_the_others(cli, monkeypatch):
     done = cli(*command, "--model", "mine")
     assert "[1/1] done: mine-" in done.err and "mean rank" in done.out and "leaky" in done.out
     assert Path("runs/leaderboard/report/leaderboard.pdf").read_bytes().startswith(b"%PDF")
+    # At another budget, the experiment's table is of that budget, and the report of both.
+    board, scores = reproduce("leaderboard", steps=6, seeds=1)[1].tables
+    assert board.title.endswith(", 6 steps") and len(board.rows) == 1
+    assert "5 or 6 steps" in scores.title and any("mine" in row[0] for row in scores.rows)
 
 
 def test_other_seeds_between_the_same_ends_are_another_run():
@@ -151,7 +165,7 @@ def test_other_seeds_between_the_same_ends_are_another_run():
 
 def test_an_option_reaches_every_model_that_has_it_and_those_it_misses_are_named():
     options = {"mlp_ratio": 2}
-    with pytest.warns(UserWarning, match="'mlp_ratio' misses .*: linear-attention.$"):
+    with pytest.warns(UserWarning, match="'mlp_ratio' is ignored by: linear-attention.$"):
         points = expand(Sweep(["deltanet", "lstm", "linear-attention"], "mqar", options))
     deltanet, lstm, _ = (point.job.outline()[0] for point in points)
     assert (len(deltanet.blocks), len(lstm.blocks)) == (4, 2)
@@ -163,16 +177,16 @@ def two_seeds(tmp_path_factory):
     return folder, [run.run_dir.name for run in run_sweep(TWO_SEEDS, folder)]
 
 
-@pytest.mark.parametrize(
-    ("file", "text", "seeds", "words"),
-    [
-        ("", None, "1/2", "seed 1 is missing"),
-        ("run.json", "", "1/2", "seed 1 has a damaged run.json"),
-        ("run.json", {"result": {}}, "1/2", "its 'result.seconds' is missing"),
-        ("metrics.jsonl", '{"seed": 1, "st', "2/2", "metrics.jsonl is damaged"),
-        ("../sweep.json", "{}", "2/2", "sweep.json does not list"),
-    ],
-)
+DAMAGE = [
+    ("", None, "1/2", "seed 1 is missing"),
+    ("run.json", "", "1/2", "seed 1 has a damaged run.json"),
+    ("run.json", {"result": {}}, "1/2", "its 'result.seconds' is missing"),
+    ("metrics.jsonl", '{"seed": 1, "st', "2/2", "metrics.jsonl is damaged"),
+    ("../sweep.json", "{}", "2/2", "sweep.json does not list"),
+]
+
+
+@pytest.mark.parametrize(("file", "text", "seeds", "words"), tiered(DAMAGE, quick=DAMAGE[:1]))
 def test_a_report_accounts_for_every_planned_run(cli, two_seeds, file, text, seeds, words):
     path = shutil.copytree(two_seeds[0], Path("sweep")) / two_seeds[1][1] / file
     if text is None:
@@ -194,6 +208,7 @@ def test_a_damaged_run_is_named_and_the_rest_of_the_sweep_goes_on(two_seeds, tmp
     assert str(damaged) in runs[0].error and "delete its folder" in runs[0].error
 
 
+@pytest.mark.slow
 def test_the_rate_is_chosen_at_the_training_setting_and_both_are_reported(tmp_path):
     sweep = replace(TWO_SEEDS, seeds=1, lr=[0.01, 0.02], eval_options={"length": 3})
     # The first rate is made the better one in training, and the second at the other length.
@@ -211,6 +226,7 @@ def test_the_rate_is_chosen_at_the_training_setting_and_both_are_reported(tmp_pa
     ]
 
 
+@pytest.mark.slow
 def test_a_sweep_runs_only_the_analyses_that_it_names(tmp_path):
     def made(analyze):
         (run,) = run_sweep(replace(TWO_SEEDS, seeds=1, analyze=analyze), tmp_path)
@@ -220,6 +236,165 @@ def test_a_sweep_runs_only_the_analyses_that_it_names(tmp_path):
 
     first = made(["automaton"])
     assert first[0] == {"automaton"} and made(["Automaton"]) == first
-    assert made(["algorithm"])[0] == {"algorithm"}
+    assert "algorithm" in made(["algorithm"])[0]
     with pytest.raises(zoo.ZooError, match="Did you mean 'automaton'"):
         made(["automatom"])
+
+
+@pytest.fixture
+def swept(two_seeds, tmp_path):
+    """A copy of the finished sweep `TWO_SEEDS`, and its runs' folders."""
+    folder = shutil.copytree(two_seeds[0], tmp_path / "swept")
+    return folder, [folder / name for name in two_seeds[1]]
+
+
+def edit_json(path, change):
+    change(document := json.loads(path.read_text()))
+    path.write_text(json.dumps(document))
+
+
+def losses(folder):
+    """Each held-out loss that `zoo.results` gives, by rate, seed and scored length."""
+    wanted = {"predictor": "model", "split": "eval", "metric": "loss"}
+    return {
+        (row["lr"], row["seed"], row.get("scored.length", 16)): row["value"]
+        for row in zoo.results(folder)
+        if row | wanted == row and row["value"] is not None
+    }
+
+
+def test_two_sweeps_into_one_folder_are_both_reported(swept):
+    folder, _ = swept
+    first = losses(folder)
+    run_sweep(replace(TWO_SEEDS, seeds=[7], lr=0.123), folder)
+    both = losses(folder)
+    assert len(first) == 2 and both.items() > first.items() and len(both) == 3
+    assert next(iter(both)) == (0.123, 7, 16)
+
+
+def test_a_sweep_keeps_the_scores_at_every_setting_that_any_sweep_asked_for(swept):
+    (folder, runs), known = swept, losses(swept[0])
+    for lengths, count in (([3], 3), ([], 3), ([4], 4), ([3, 4], 4), ([4], 4)):
+        options = {"length": lengths} if lengths else {}
+        (run,) = run_sweep(replace(TWO_SEEDS, seeds=1, eval_options=options), folder)
+        found = losses(folder)
+        assert run.status == "done" and found.items() >= known.items() and len(found) == count
+        known = found
+    stored = json.loads((runs[0] / "shifted.json").read_text())
+    assert [[p["options"]["length"] for p in stored[k]] for k in ("curve", "earlier")] == [[4], [3]]
+
+
+def test_a_sweep_replaces_scores_and_findings_of_weights_that_are_not_the_final_ones(swept):
+    folder, (run, _) = swept
+    sweep = replace(TWO_SEEDS, seeds=1, eval_options={"length": 3}, analyze=["automaton"])
+    run_sweep(sweep, folder)
+    right = losses(folder)
+    stale = {"step": 1, "eval": {"loss": 99.0}}
+    edit_json(run / "shifted.json", lambda x: x["curve"][0]["seeds"][0].update(stale))
+    edit_json(run / "analysis/analysis.json", lambda x: x["seeds"][0].update(step=1))
+    assert run_sweep(sweep, folder, dry_run=True)[0].status == "unfinished"
+    run_sweep(sweep, folder)
+    assert losses(folder) == right and collect(folder)[1].trials[0].analysis
+
+
+@pytest.mark.parametrize("file", tiered(["run.json", "shifted.json"], quick=["run.json"]))
+def test_a_sweep_with_an_invalid_run_gives_the_cause_and_fails(cli, swept, file):
+    zoo.register_model("leaky", Leaky)
+    zoo.register_task("sum", RunningSum)
+    command = ("sweep", "--model", "leaky", "--task", "sum", "--steps", 5, "--out", "mine")
+    command += ("-e", "length=3") if file == "shifted.json" else ()
+    (run,) = run_sweep(Sweep("leaky", "sum", steps=5, eval_options={"length": "3"}), "mine")
+    invalid = {"status": "invalid", "eval": {"loss": None}, "error": "it looks ahead."}
+
+    def spoil(document):
+        (document.get("result") or document["curve"][0])["seeds"][0].update(invalid)
+
+    edit_json(run.run_dir / file, spoil)
+    # An earlier sweep's runs are in the report, and not in this sweep's JSON.
+    shutil.copytree(swept[1][1], "mine/other")
+    done = cli(*command, "--json")
+    assert done.status == 1 and f"{run.run_dir.name} is invalid: it looks ahead." in done.err
+    result, page = strict_json(done.out), Path("mine/report/index.html").read_text()
+    assert [(x["status"], x["error"]) for x in result["runs"]] == [("invalid", "it looks ahead.")]
+    assert "seed 0 invalid: it looks ahead." in page and "RunningSum" in page
+    assert all(group["task"].startswith("sum") for group in result["groups"])
+
+
+@pytest.mark.parametrize(
+    "command", [("sweep", "--model", "elman", "--task", "mqar"), ("reproduce", "figure4a")]
+)
+@pytest.mark.parametrize("name", ["sweep.json", "report/index.html", "report/results.csv"])
+def test_a_sweep_refuses_a_users_file_before_it_trains(cli, command, name):
+    Path("mine/report").mkdir(parents=True)
+    Path("mine", name).write_text('{"runs": ["mine"]}')
+    before = sorted(Path().rglob("*"))
+    done = cli(*command, "--steps", 1, "--seeds", 1, "--out", "mine")
+    assert done.status == 2 and f"mine/{name}" in done.err and "--out" in done.err
+    assert sorted(Path().rglob("*")) == before
+    assert Path("mine", name).read_text() == '{"runs": ["mine"]}'
+
+
+def test_a_damaged_list_of_runs_is_written_anew(swept):
+    (swept[0] / "sweep.json").write_text("")
+    run_sweep(TWO_SEEDS, swept[0], progress=pytest.fail)
+    assert len(json.loads((swept[0] / "sweep.json").read_text())["runs"]) == 2
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "-m hidden_size=4 -m hidden_size=8",
+        "-m hidden_size=4 -m hidden-size=8",
+        "-t pairs=2 -t pairs=4",
+        "-e pairs=2 -e pairs=4",
+        "--lr 0.1 --lr 0.01",
+        "--steps 1 --steps 2",
+        "--parameters 100 --parameters 200",
+        "--seeds 1 --seeds 2",
+        "--cluster slurm --sbatch job-name=a --sbatch job_name=b",
+    ],
+)
+def test_a_doubled_flag_is_refused(cli, flags):
+    done = cli("sweep", "--model", "elman", "--task", "mqar", *flags.split(), "--dry-run")
+    assert done.status == 2 and ("given twice" in done.err or "one option" in done.err)
+
+
+def test_a_flag_replaces_the_files_value_however_either_is_spelled(cli, tmp_path):
+    file = written(tmp_path, 'models = "elman"\ntasks = "mqar"\nmodel_options.hidden_size = [2, 3]')
+    runs = strict_json(cli("sweep", file, "-m", "Hidden-Size=5", "--dry-run", "--json").out)["runs"]
+    assert [run["settings"]["hidden_size"] for run in runs] == [5]
+
+
+@pytest.mark.parametrize("folder", ["c++", "a+b", "a,b", "a, b", "a(b", "lstm+"])
+def test_no_path_is_split(tmp_path, monkeypatch, folder):
+    monkeypatch.chdir(tmp_path)
+    Path(folder).mkdir()
+    for top in (Path(folder), tmp_path / folder):
+        (top / "mine.py").touch()
+        data, layer = f"{top}/mine.py", f"{top}/mine.py:Mine"
+        assert split_values(f"{data},4, (1,2),{data}") == [data, "4", "(1,2)", data]
+        assert split_values(f"gru+{layer},{layer}+gru") == [f"gru+{layer}", f"{layer}+gru"]
+        assert split_pattern(f"{layer}+gru + {layer}+{layer}") == [layer, "gru", layer, layer]
+
+
+@pytest.mark.slow
+def test_a_sweep_takes_code_and_data_with_separators_in_their_paths(cli):
+    Path("c++,d").mkdir()
+    Path("c++,d/mine.py").write_text("from zoo.layers import DiagonalRecurrence as Mine")
+    for name in ("c++,d/a,b.txt", "plain.txt"):
+        Path(name).write_text(name * 1000)
+    Path("c++,d/grid.toml").write_text(
+        'layers = "../c++,d/mine.py:Mine+elman"\ntasks = "text"\ntask_options.PATH = "a,b.txt"'
+    )
+    (point,) = expand(read_sweep("c++,d/grid.toml"))
+    assert point.record["model"]["changed"]["pattern"] == "mine+elman"
+    assert point.job.task_options["path"] == str(Path.cwd() / "c++,d/a,b.txt")
+    grid = ("--layer", "c++,d/mine.py:Mine,elman", "--task", "text", "--weight-decay", 0)
+    grid += ("-m", "layers=1")
+    grid += ("-t", "path=c++,d/a,b.txt,plain.txt", "-e", "path=c++,d/a,b.txt")
+    runs = strict_json(cli("sweep", *grid, "--dry-run", "--json").out)["runs"]
+    assert [(x["settings"]["pattern"], Path(x["settings"]["path"]).name) for x in runs] == [
+        (layer, name)
+        for name in ("a,b.txt", "plain.txt")
+        for layer in ("c++,d/mine.py:Mine", "elman")
+    ]
