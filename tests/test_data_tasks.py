@@ -1,6 +1,7 @@
 """`text` and `arrays`, through the task contract alone."""
 
 import io
+import itertools
 import os
 import struct
 import zipfile
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import jaxtyping
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 from support import KEY
 
 import zoo
@@ -29,6 +31,8 @@ IDS, LABELS = RNG.integers(0, 9, (N, T)), RNG.integers(0, 4, (N, T))
 BITS = (np.arange(N)[:, None] >> np.arange(T)) % 2 == 1
 MASK = RNG.random((N, T)) < 0.7
 ONES, LAST = np.ones((N, T)), np.tile(np.arange(T) == T - 1, (N, 1))
+WALK = np.arange(N)[:, None] * 9 + IDS.cumsum(1)
+WORDS = np.random.default_rng(1).integers(0, 30, (N, T + 1)) * 97
 PROSE = Path(zoo.__file__).with_name("task.py").read_bytes()[:4000]
 
 
@@ -43,9 +47,9 @@ def text(tmp_path):
 
 @pytest.fixture
 def arrays(tmp_path):
-    def create(save=np.savez, key=KEY, **content):
+    def create(save=np.savez, key=KEY, options=None, **content):
         save(path := tmp_path / "data.npz", **content)
-        return zoo.create_task("arrays", key=key, path=path)
+        return zoo.create_task("arrays", key=key, path=path, **options or {})
 
     return create
 
@@ -175,7 +179,7 @@ FORMS = {
     "bool": ({"inputs": BITS, "targets": ~BITS, "weights": MASK}, {"targets": ~BITS & MASK}),
     "integer features": ({"inputs": (ROWS * 9).astype(int)}, {"inputs": np.trunc(ROWS * 9)}),
     "no last axis": (
-        {"inputs": ROWS[..., 0], "targets": VECTORS[..., 0]},
+        {"inputs": ROWS[..., 0], "targets": VECTORS[..., 0], "weights": ONES},
         {"inputs": ROWS[..., :1], "targets": VECTORS[..., :1]},
     ),
     "labels with a last axis": ({"targets": LABELS[..., None]}, {"targets": LABELS}),
@@ -189,6 +193,54 @@ FORMS = {
             ("one vector as long as time", VECTORS[:, None, :, 0], VECTORS[..., 0]),
         )
     },
+    "float bits": (
+        {"inputs": BITS * 1.0, "targets": MASK * 1.0},
+        {"inputs": BITS, "targets": MASK},
+    ),
+    "float ids, chosen": (
+        {
+            "inputs": IDS * 1.0,
+            "targets": LABELS * 1.0,
+            "options": {"inputs": "tokens", "targets": "classes"},
+        },
+        {},
+    ),
+    "integer quantities, chosen": (
+        {
+            "inputs": IDS * 811,
+            "targets": LABELS * 811,
+            "options": {"inputs": "features", "targets": "values"},
+        },
+        {"inputs": IDS[..., None] * 811, "targets": LABELS[..., None] * 811},
+    ),
+    "signed integers": (
+        {"inputs": IDS - 4, "targets": LABELS - 2},
+        {"inputs": IDS[..., None] - 4, "targets": LABELS[..., None] - 2},
+    ),
+    "whole floats that drift": ({"targets": WALK * 1.0}, {"targets": WALK[..., None]}),
+    "a large shared vocabulary": ({"inputs": WORDS[:, :-1], "targets": WORDS[:, 1:]}, {}),
+    "one-hot floats": ({"targets": np.eye(4)[LABELS]}, {"targets": LABELS}),
+    "one-hot integers": ({"targets": np.eye(4, dtype=int)[LABELS]}, {"targets": LABELS}),
+    "one one-hot label": (
+        {"targets": np.eye(4)[LABELS[:, 0]]},
+        {"targets": at_the_end(LABELS[:, 0]), "weights": LAST},
+    ),
+    "a running sum": (
+        {"targets": ROWS[..., 0].cumsum(1)},
+        {"targets": ROWS[..., :1].cumsum(1)},
+    ),
+    "as long as time, chosen": (
+        {"targets": VECTORS[..., 0], "options": {"targets_per": "sequence"}},
+        {"targets": at_the_end(VECTORS[..., 0]), "weights": LAST},
+    ),
+    "by dtype": (
+        {
+            "inputs": IDS * 1.0,
+            "targets": MASK * 1.0,
+            "options": {"inputs": "dtype", "targets": "dtype", "targets_per": "position"},
+        },
+        {"inputs": IDS[..., None], "targets": MASK[..., None]},
+    ),
     "a weight per sequence": (
         {"weights": np.arange(1, N + 1)},
         {"weights": ONES.cumsum(0)},
@@ -239,14 +291,159 @@ def test_the_split_is_a_fixed_shuffle_that_keeps_repeats_together(arrays):
     values = np.repeat(np.arange(100.0), 3)
     # The copies of a sequence differ in their targets, and in the sign of a zero.
     inputs, rows = np.stack([values, np.tile([0.0, -0.0, 0.0], 100)], 1), np.arange(300.0)
-    batches = parts(arrays(inputs=inputs, targets=rows), 8192)
+    options = {"inputs": "features", "targets": "values"}
+    batches = parts(arrays(inputs=inputs, targets=rows, options=options), 8192)
     training, validation, test = (batch.targets[:, -1, 0].astype(int) for batch in batches)
     assert sorted([*set(training), *validation, *test]) == list(range(300))
     groups = [set(part // 3) for part in (training, validation, test)]
     assert list(map(len, groups)) == [80, 10, 10]
     assert sorted(groups[2]) == [9, 11, 24, 47, 63, 66, 78, 79, 84, 98]
-    again = parts(arrays(key=jax.random.key(7), inputs=inputs[::-1], targets=rows[::-1]), 8192)
+    turned = {"inputs": inputs[::-1], "targets": rows[::-1], "options": options}
+    again = parts(arrays(key=jax.random.key(7), **turned), 8192)
     assert set(again[2].targets[:, -1, 0]) == set(test)
+
+
+def windows(series, starts, length=16):
+    """Windows of a series. Each one's target is its start, so that a part tells which it holds."""
+    inputs = np.moveaxis(sliding_window_view(series, length, axis=0), -1, 1)[starts]
+    return {"inputs": inputs, "targets": starts + 0.5}
+
+
+def starts_of(task):
+    own = (task.training, task.validation, task.test)
+    return [np.asarray(part.targets).ravel().astype(int) for part in own]
+
+
+def closest(starts):
+    """The least distance between two windows in different parts."""
+    return min(np.abs(a[:, None] - b).min() for a, b in itertools.combinations(starts, 2))
+
+
+NOISE = np.random.default_rng(2).normal(size=(8000, 2))
+SERIES = {
+    "noise": NOISE[:, 0],
+    "two features": NOISE,
+    "tokens": np.random.default_rng(3).integers(0, 200, 8000),
+    "flat stretches": NOISE[:, 0] * (np.arange(8000) % 40 > 9),
+}
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize(
+    ("name", "stride"),
+    [*itertools.product(SERIES, (1, 3)), ("noise", 8), ("noise", 15), ("tokens", 13)],
+)
+def test_overlapping_windows_never_straddle_a_split(arrays, name, stride, shuffled):
+    starts = stride * (np.random.default_rng(0).permutation if shuffled else np.arange)(500)
+    found = starts_of(arrays(**windows(SERIES[name], starts)))
+    # With the one position that a forecast reaches further, and no more left out than that needs.
+    assert closest(found) > 16 and sum(map(len, found)) >= 500 - 2 * 16
+    assert [len(part) for part in found[1:]] == [50, 50]
+
+
+def test_windows_at_random_starts_of_several_series_never_straddle_a_split(arrays):
+    rng = np.random.default_rng(0)
+    starts = rng.integers(0, 400, 600) + 1000 * rng.integers(0, 7, 600)
+    found = starts_of(arrays(**windows(NOISE, starts)))
+    assert closest(found) >= 16 and sum(map(len, found)) > 570
+
+
+@pytest.mark.parametrize(
+    "series", [NOISE[:, 0], NOISE[:, 0].cumsum().round()], ids=["raw", "round"]
+)
+def test_windows_that_were_each_normalised_never_straddle_a_split(arrays, series):
+    saved = windows(series, np.random.default_rng(0).permutation(500), 32)
+    centred = saved["inputs"] - saved["inputs"].mean(1, keepdims=True)
+    saved["inputs"] = centred / centred.std(1, keepdims=True)
+    assert closest(starts_of(arrays(**saved))) >= 32
+
+
+def test_a_periodic_series_is_held_out_by_its_phase(arrays):
+    found = starts_of(arrays(**windows(np.tile(NOISE[:300, 0], 3), np.arange(700))))
+    assert closest([np.concatenate([x % 300, x % 300 + 300]) for x in found]) >= 16
+
+
+def test_a_forecast_longer_than_its_window_shares_no_value_with_another_part(arrays):
+    both = sliding_window_view(NOISE[:600, 0], 4 + 30)
+    task = arrays(inputs=both[:, :4], targets=both[:, 4:])
+    own = (task.training, task.validation, task.test)
+    values = [{*np.ravel(part.inputs).tolist(), *np.ravel(part.targets).tolist()} for part in own]
+    assert not any(a & b for a, b in itertools.combinations(values, 2))
+
+
+def test_windows_too_few_to_separate_are_refused_and_ignoring_overlap_is_told(arrays):
+    with pytest.raises(zoo.ZooError, match=r"too few .* overlap another part"):
+        arrays(**windows(NOISE, np.arange(30)))
+    with pytest.warns(UserWarning, match="not held out.* 50 of the 50 test sequences"):
+        task = arrays(**windows(NOISE, np.arange(500)), options={"overlap": "ignore"})
+    assert closest(starts_of(task)) == 1
+
+
+INDEPENDENT = {
+    "bits": np.random.default_rng(0).integers(0, 2, (1000, 16)),
+    "every string of bits": (np.arange(1024)[:, None] >> np.arange(10)) % 2,
+    "blank at both ends": np.pad(NOISE[:4000].reshape(1000, 8), [(0, 0), (6, 6)]),
+    "windows end to end": NOISE.reshape(1000, 16),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("inputs", INDEPENDENT.values(), ids=INDEPENDENT)
+def test_sequences_that_match_only_by_chance_are_shuffled_and_all_kept(arrays, inputs):
+    saved = {"inputs": inputs, "targets": np.arange(len(inputs)) + 0.5}
+    task, plain = arrays(**saved), arrays(**saved, options={"overlap": "ignore"})
+    assert eqx.tree_equal(task, plain) and sum(map(len, starts_of(task))) == len(inputs)
+
+
+def test_a_files_own_parts_are_kept_and_training_gives_way_to_them(arrays):
+    def part(name, starts):
+        return {f"{name}_{key}": array for key, array in windows(NOISE, starts).items()}
+
+    training, test = windows(NOISE, np.arange(300)), part("test", np.arange(1000, 1020))
+    task = arrays(**training, **part("validation", np.arange(300, 340)), **test)
+    wanted = [range(284), range(300, 340), range(1000, 1020)]
+    assert [sorted(found) for found in starts_of(task)] == [list(x) for x in wanted]
+    assert task.baselines()["mean"](jnp.zeros((1, 2))).item() == 142
+    assert task.summary() == (
+        "Sequences of length 16: 284 for training, 40 for validation and 20 for the test. "
+        "16 that repeat or overlap another part are left out.\n"
+        "Inputs are features of size 2. Each sequence has a regression target of size 1."
+    )
+    wanted = [range(254), range(270, 300), range(1000, 1020)]
+    assert [sorted(found) for found in starts_of(arrays(**training, **test))] == [
+        *map(list, wanted)
+    ]
+
+
+def test_classes_count_whether_or_not_they_occur_and_may_be_probabilities(arrays):
+    task = arrays(inputs=IDS, targets=np.eye(7)[LABELS])
+    assert task.summary().endswith("token ids from 0 to 8. Each position has one of 7 classes.")
+    soft = np.broadcast_to([0.25, 0.75], (N, T, 2))
+    task = arrays(inputs=IDS, targets=soft, options={"targets": "classes"})
+    assert isinstance(task.objective, zoo.CrossEntropy) and (task.test.targets == soft[:4]).all()
+    found = np.exp(task.baselines()["frequencies"](jnp.zeros((1, 9))))
+    np.testing.assert_allclose(found, soft[0, :1], atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("saved", "cause"),
+    [
+        ({"inputs": IDS + 1}, "'inputs' holds 9, but the model knows only 0 to 8"),
+        ({"inputs": ROWS}, "token ids have the shape"),
+        ({"targets": ROWS}, "vectors of size 3, but the model's have size 2"),
+        ({"inputs": IDS[:1], "targets": VECTORS[:1]}, "one sequence"),
+    ],
+)
+def test_another_file_must_fit_the_model(arrays, tmp_path, saved, cause):
+    np.savez(other := tmp_path / "other.npz", **{"inputs": IDS, "targets": VECTORS} | saved)
+    with pytest.raises(zoo.ZooError, match=f"other.npz: .*{cause}"):
+        arrays(inputs=IDS, targets=VECTORS).for_scoring({"path": other})
+
+
+def test_another_file_that_repeats_training_sequences_is_told(arrays, tmp_path):
+    np.savez(other := tmp_path / "other.npz", inputs=IDS[::-1], targets=VECTORS)
+    with pytest.warns(UserWarning, match="32 of the 40 sequences of other.npz repeat"):
+        arrays(inputs=IDS, targets=VECTORS).for_scoring({"path": other})
 
 
 def test_constant_baselines_come_from_the_training_part_and_sizes_from_the_file(arrays):
@@ -282,7 +479,24 @@ def test_constant_baselines_come_from_the_training_part_and_sizes_from_the_file(
         ({"weights": ONES[1:]}, "disagree in length"),
         ({"weights": ONES[:, 1:]}, "'weights' must have the shape"),
         ({"targets": LABELS[:, 0], "weights": MASK}, "scores an earlier one"),
-        ({"targets": np.eye(4, dtype=int)[LABELS]}, "labels have no last axis"),
+        ({"inputs": IDS * 1.0}, "from 0 to 8 as float64.*inputs=tokens.*inputs=features"),
+        ({"inputs": IDS * 811}, "inputs=tokens.*inputs=features"),
+        ({"targets": LABELS * 1.0}, "targets=classes.*targets=values"),
+        ({"targets": 2.0 * BITS - 1}, "targets=classes.*targets=values"),
+        ({"targets": IDS[:, 0] * 811}, "to 6,488 as int64.*targets=classes.*targets=values"),
+        ({"targets": WALK // 8}, "targets=classes.*targets=values"),
+        ({"targets": np.eye(4)[LABELS] * 0.8 + 0.05}, "targets=classes.*targets=values"),
+        ({"targets": VECTORS[..., 0]}, "targets_per=position.*targets_per=sequence"),
+        ({"targets": np.eye(T)[LABELS[:, 0]]}, "targets_per=position.*targets_per=sequence"),
+        ({"inputs": ROWS[..., 0], "targets": ROWS[:, ::-1, 0]}, "targets_per=position"),
+        ({"options": {"inputs": "tokens"}}, "token ids have the shape"),
+        ({"inputs": IDS / 2, "options": {"inputs": "tokens"}}, "must be a whole number"),
+        ({"options": {"targets": "classes"}}, "one-hot or hold probabilities"),
+        ({"test_inputs": ROWS}, "no array named 'test_targets'"),
+        ({"test_inputs": ROWS[:, 1:], "test_targets": VECTORS}, r"'test_inputs'.*\(40, 6, 3\)"),
+        ({"test_inputs": ROWS, "test_targets": VECTORS[1:]}, "'test_targets' must have the shape"),
+        ({"test_inputs": ROWS, "test_targets": VECTORS}, r"too few training .*\(0 of 80\)"),
+        ({"val_inputs": ROWS}, "Did you mean 'validation_inputs'"),
         ({"inputs": changed(ROWS, np.nan)}, "'inputs' must be finite, but sequence 3 holds NaN"),
         ({"targets": changed(VECTORS, -np.inf)}, "'targets' must be finite.*-inf"),
         ({"weights": changed(ONES, np.nan)}, "'weights' must be finite"),

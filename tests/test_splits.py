@@ -10,7 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import KEY, Leaky, RunningSum, assert_close, final_checkpoints, on_jax, random_model
+from numpy.lib.stride_tricks import sliding_window_view
+from support import (
+    KEY,
+    Leaky,
+    RunningSum,
+    assert_close,
+    final_checkpoints,
+    on_jax,
+    random_model,
+    tiered,
+)
 
 import zoo
 from zoo.training.batches import draw, draw_compact, held_out
@@ -21,7 +31,7 @@ from zoo_tasks.mqar import MultiQueryRecall
 MQAR = {"vocab_size": 16, "length": 8, "pairs": 2}
 
 
-@pytest.mark.parametrize("name", ["lstm", "leaky"])
+@pytest.mark.parametrize("name", tiered(["lstm", "leaky"], quick=["leaky"]))
 def test_ids_and_scored_positions_give_the_loss_of_rows_at_every_position(name):
     task = zoo.create_task("mqar", key=KEY, **MQAR)
     model = (
@@ -55,6 +65,7 @@ def test_published_mqar_holds_no_row_and_no_logit_for_an_unscored_position():
     assert "3x4x8192x" in text and "3x64x8192x" not in text and "192x8192x" not in text
 
 
+@pytest.mark.slow
 def test_large_vocabularies_are_scored_on_the_examples_of_their_keys():
     task = zoo.create_task("mqar", key=KEY, vocab_size=8192, length=64, pairs=4)
     (batch,) = held_out(task, KEY, "test", 70)
@@ -83,6 +94,7 @@ class Noise(RunningSum):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*repeat training")
 def test_few_sequences_without_a_split_get_a_warning(tmp_path):
     with pytest.warns(UserWarning, match="held-out examples repeat training ones"):
@@ -98,10 +110,11 @@ def test_more_scored_positions_than_declared_are_refused():
 @pytest.fixture
 def noise(tmp_path):
     inputs, targets = np.random.default_rng(0).normal(size=(2, 300, 4, 8))
-    np.savez(tmp_path / "noise.npz", inputs=inputs, targets=targets[..., 0])
+    np.savez(tmp_path / "noise.npz", inputs=inputs, targets=targets[..., :1])
     return {"task": "arrays", "task_options": {"path": tmp_path / "noise.npz"}}
 
 
+@pytest.mark.slow
 def test_a_model_that_memorises_noise_never_scores_below_the_floor(noise, tmp_path):
     settings = noise | {"model_options": {"hidden_size": 32}, "steps": 300, "lr": 0.02}
     (seed,) = zoo.train("gru", out=tmp_path / "run", **settings).seeds
@@ -133,6 +146,73 @@ def test_a_model_that_memorises_noise_never_scores_below_the_floor(noise, tmp_pa
     assert final_checkpoints(tmp_path / "cut") == final_checkpoints(tmp_path / "run")
 
 
+@pytest.mark.slow
+def test_windows_of_white_noise_score_no_better_than_the_mean(tmp_path):
+    rng = np.random.default_rng(0)
+    both = rng.permutation(sliding_window_view(rng.normal(size=400), 17))
+    np.savez(path := tmp_path / "windows.npz", inputs=both[:, :-1], targets=both[:, 1:])
+    settings = {"task_options": {"path": path}, "model_options": {"hidden_size": 32}, "steps": 300}
+    (seed,) = zoo.train("gru", "arrays", out=tmp_path / "run", **settings).seeds
+    last = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])
+    assert last["loss"] < 0.3 and seed.eval["loss"] > 0.95 * seed.baselines["mean"]["loss"]
+
+
+def tiny_run(task, path, **options):
+    """One step on a file, and the model."""
+    run = zoo.train(
+        Leaky,
+        task,
+        task_options={"path": path, **options},
+        steps=1,
+        optimizer="sgd",
+        out=path.with_name("run"),
+    )
+    return run.run_dir, run.seeds[0]
+
+
+def test_another_npz_is_scored_whole_beside_the_training_mean(tmp_path):
+    inputs, targets = np.random.default_rng(0).normal(size=(2, 47, 5, 1))
+    np.savez(own := tmp_path / "own.npz", inputs=inputs[7:, :4], targets=np.full((40, 4, 1), 2.5))
+    # Too few to split, longer, and whole numbers that would be refused on their own.
+    targets = np.abs(targets[:7] * 3).astype(int)
+    np.savez(other := tmp_path / "other.npz", inputs=inputs[:7], targets=targets * 1.0)
+    run, trained = tiny_run("arrays", own)
+    (seed,) = zoo.evaluate(run, model=Leaky, task_options={"path": other}).seeds
+    outputs = jax.jit(jax.vmap(trained.model))(jnp.asarray(inputs[:7]))
+    assert seed.eval["loss"] == pytest.approx(0.5 * np.square(outputs - targets).mean(), rel=1e-5)
+    assert seed.baselines["mean"]["loss"] == pytest.approx(0.5 * np.square(2.5 - targets).mean())
+    assert seed.validation == pytest.approx(trained.validation)
+    with pytest.raises(zoo.ZooError, match="the 'overlap' that it was trained with"):
+        zoo.evaluate(run, model=Leaky, task_options={"overlap": "ignore"})
+
+    # A copy is the same data, so only its test part is scored, even once the original is gone.
+    copy = own.rename(tmp_path / "copy.npz")
+    (seed,) = zoo.evaluate(run, model=Leaky, task_options={"path": copy}).seeds
+    assert seed.eval == pytest.approx(trained.eval)
+    with pytest.raises(zoo.ZooError, match=r"own\.npz"):
+        zoo.evaluate(run, model=Leaky, task_options={"path": other})
+
+
+@pytest.mark.slow
+def test_another_text_is_scored_whole_beside_the_training_counts(tmp_path):
+    (own := tmp_path / "own.txt").write_bytes(b"aab" * 400)
+    (other := tmp_path / "other.txt").write_bytes(content := b"c" * 40 + b"ab" * 11)
+    run, trained = tiny_run("text", own, length=8)
+    (seed,) = zoo.evaluate(run, model=Leaky, task_options={"path": other, "length": 16}).seeds
+    ids, rows = np.array(list(content)), jnp.eye(256)
+    # Zeros after the last window change no earlier output.
+    laid = rows[np.pad(ids[:-1], (0, 3)).reshape(4, 16)]
+    logits = jax.jit(jax.vmap(trained.model))(laid).reshape(64, 256)
+    losses = -jax.nn.log_softmax(logits)[np.arange(61), ids[1:]]
+    assert seed.eval["loss"] == pytest.approx(losses.mean(), rel=1e-5)
+    # 1,080 bytes train. Each of the two letters gives up a discount of 1/2 to all 256.
+    counts = np.bincount([ord("a"), ord("b")], [719.5, 359.5], 256) + 1 / 256
+    wanted = -np.log(counts[ids[1:]] / 1080).mean()
+    assert seed.baselines["unigram"]["loss"] == pytest.approx(wanted, rel=1e-5)
+    with pytest.raises(zoo.ZooError, match="has 62 bytes, and length=64 needs 66"):
+        zoo.evaluate(run, model=Leaky, task_options={"path": other, "length": 64})
+
+
 def test_a_split_of_several_batches_is_scored_whole_and_once():
     class Counted(RunningSum):
         def split_size(self, split):
@@ -146,6 +226,7 @@ def test_a_split_of_several_batches_is_scored_whole_and_once():
     assert score(Leaky(1, 1, key=KEY), Counted(key=KEY), KEY)[0]["loss"] == pytest.approx(300)
 
 
+@pytest.mark.slow
 def test_the_data_file_is_part_of_a_runs_identity(cli, monkeypatch):
     Path("a.txt").write_bytes(np.random.default_rng(0).bytes(20_000))
     job = (
@@ -167,11 +248,13 @@ def test_the_data_file_is_part_of_a_runs_identity(cli, monkeypatch):
     Path("a.txt").write_bytes(Path("a.txt").read_bytes()[::-1])
     assert cli("sweep", *job, "--dry-run", "--json").out != planned
     monkeypatch.chdir("run")
-    assert "Warning: a.txt changed" in cli("eval", ".").err
+    stale = cli("eval", ".")
+    assert stale.status == 2 and "a.txt" in stale.err and not stale.out
     refused = cli("train", *job)
     assert refused.status == 2 and "a.txt" in refused.err and not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_seeds_on_several_devices_share_the_data_and_match_a_lone_run(tmp_path):
     np.savez(
         path := str(tmp_path / "large.npz"),

@@ -141,6 +141,18 @@ class Task(eqx.Module):
         """One of the examples of a split. This is traced, as `sample` is."""
         raise NotImplementedError("a task with split_size must also write split_example.")
 
+    def for_scoring(self, changed: Mapping[str, Any]) -> "Task | None":
+        """The task that scores a model trained on this finite task, when these options change.
+
+        Given another file, it has all of that file as its test split, and keeps this task's
+        baselines and validation split. `None` asks for a task built anew from the options.
+        """
+        return None
+
+    def summary(self) -> str | None:
+        """What the task has read from a user's data, which is printed before training."""
+        return None
+
     def baselines(self) -> Mapping[str, Predictor]:
         """Functions from inputs to predictions, by name, which are scored beside the model."""
         return {}

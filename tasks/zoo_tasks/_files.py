@@ -1,10 +1,11 @@
 """Reading a user's file once per process, and refusing one that cannot be read."""
 
+import copy
 import functools
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -14,8 +15,8 @@ import zoo
 T = TypeVar("T")
 
 
-def load(read: Callable[[Path], T], path: str | Path, limit: int) -> T:
-    """`read(path)` with its arrays on the device: the same objects until the file changes.
+def load(read: Callable[..., T], path: str | Path, limit: int, *options: Hashable) -> T:
+    """`read(path, *options)` with its arrays on the device, cached until the file changes.
 
     Args:
         read: Makes a tree of NumPy arrays from the file, or raises a `ZooError`.
@@ -25,11 +26,18 @@ def load(read: Callable[[Path], T], path: str | Path, limit: int) -> T:
     file = zoo.DataFile(path)
     try:
         _check(Path(file), limit)
-        return _read_once(read, file, file.stamp)
+        return _read_once(read, file, file.stamp, *options)
     except OSError as error:
         raise zoo.ZooError(f"cannot read {file}: {error.strerror or error}.") from None
     except zoo.ZooError as error:
         raise zoo.ZooError(f"cannot use {file}: {error}") from None
+
+
+def replaced(task: T, **fields: Any) -> T:
+    """A copy with other values for some fields. Unlike `eqx.tree_at`, it reaches static ones."""
+    task = copy.copy(task)
+    vars(task).update(fields)
+    return task
 
 
 def _check(path: Path, limit: int) -> None:
@@ -46,8 +54,8 @@ def _check(path: Path, limit: int) -> None:
 
 
 @functools.lru_cache(2)
-def _read_once(read: Callable[[Path], T], path: str, _stamp: tuple[int, ...]) -> T:
-    arrays, rest = eqx.partition(read(Path(path)), eqx.is_array)
+def _read_once(read: Callable[..., T], path: str, _stamp: tuple[int, ...], *options: Hashable) -> T:
+    arrays, rest = eqx.partition(read(Path(path), *options), eqx.is_array)
     # A task is also built under `jit` and `eval_shape`, whose tracers must not enter the cache.
     with jax.ensure_compile_time_eval():
         return eqx.combine(jax.device_put(arrays), rest)

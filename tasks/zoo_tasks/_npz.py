@@ -1,20 +1,49 @@
 """Reading the arrays of an `.npz`, after their headers have shown that it is safe."""
 
+import itertools
 import math
+import re
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from jaxtyping import Int
 from numpy.lib import format as npy
 
 from zoo.errors import ZooError, suggest, summarise
 
 _SAVE = "Save it with numpy.savez(path, inputs=..., targets=...)."
 _KINDS = {"c": "complex numbers", "S": "strings", "U": "strings", "M": "dates", "m": "durations"}
+_PREFIXES = ("", "validation_", "test_")
+_NAMES = ("inputs", "targets", "weights")
 
 
-def read_npz(
+def read_parts(path: Path, limit: int) -> tuple[dict[str, np.ndarray], Int[np.ndarray, " count"]]:
+    """The file's inputs, targets and any weights, and the part for which it gives each sequence.
+
+    Any validation arrays (part 1) and test arrays (part 2) are joined to the plain ones (part 0).
+    """
+    found = _read_npz(path, _NAMES[:2], [p + name for p in _PREFIXES for name in _NAMES][2:], limit)
+    found = {name: np.atleast_1d(array) for name, array in found.items()}
+    given = [prefix for prefix in _PREFIXES if any(prefix + name in found for name in _NAMES)]
+    names = [name for name in _NAMES if any(prefix + name in found for prefix in given)]
+    for prefix, name in itertools.product(given, names) if len(given) > 1 else ():
+        if (own := prefix + name) not in found:
+            raise ZooError(f"it has no array named '{own}'. Each part needs {', '.join(names)}.")
+        wanted = (len(found[prefix + "inputs"]), *found[name].shape[1:])
+        if found[own].shape != wanted:
+            raise ZooError(
+                f"'{own}' must have the shape {wanted}, but has {found[own].shape}. Only the "
+                "number of sequences may differ between the parts."
+            )
+    origin = np.repeat([*map(_PREFIXES.index, given)], [len(found[p + "inputs"]) for p in given])
+    if len(given) > 1:
+        found = {name: np.concatenate([found[p + name] for p in given]) for name in names}
+    return found, origin
+
+
+def _read_npz(
     path: Path, required: Sequence[str], optional: Sequence[str], limit: int
 ) -> dict[str, np.ndarray]:
     """The file's arrays of real numbers, by name, if they take at most `limit` bytes in all."""
@@ -43,7 +72,8 @@ def _check_names(names: Sequence[str], required: Sequence[str], optional: Sequen
     for name in names:
         if name not in known:
             also = f", and {lacks}" if lacks else ""
-            raise ZooError(f"it has the unknown array '{name}'{also}. {suggest(name, known)}")
+            meant = suggest(re.sub(r"^(val|valid|dev)_", "validation_", name), known)
+            raise ZooError(f"it has the unknown array '{name}'{also}. {meant}")
     if lacks:
         raise ZooError(f"it has {lacks}. {_SAVE}")
 

@@ -1,54 +1,63 @@
-"""Dividing sequences among training, validation and test, by their content alone."""
+"""Dividing sequences among training, validation and test, so that no two parts overlap."""
 
 import numpy as np
-from jaxtyping import Int, Real, UInt64
+from jaxtyping import Int
 
 from zoo.errors import ZooError
+from zoo_tasks._overlap import Chains
 
+PARTS = ("training", "validation", "test")
 MIN_DISTINCT = 10
-
-_CHUNK = 2**20
 
 
 def partition(
-    inputs: Real[np.ndarray, "count ..."],
-) -> tuple[Int[np.ndarray, " count"], dict[str, range]]:
-    """An order for 32-bit sequences, and the stretch of it that each part takes.
+    chains: Chains, origin: Int[np.ndarray, " count"], span: int, *, separate: bool
+) -> list[Int[np.ndarray, " _"]]:
+    """The sequences of each of `PARTS`. Those that would overlap a later part are in none.
 
-    Sorting by a hash is a shuffle that no random generator's version can change, and it puts
-    identical sequences side by side. The cuts fall only between distinct ones.
+    Args:
+        chains: How the sequences repeat and overlap.
+        origin: The part for which the file gives each sequence. A held-out part for which it gives
+            none is taken from the end of the training sequences.
+        span: How many positions of its series a sequence covers, with its targets.
+        separate: If false, only identical sequences are kept apart.
     """
-    hashes = _hashes(inputs.reshape(len(inputs), -1))
-    order = np.argsort(hashes, kind="stable")
-    hashes = hashes[order]
-    starts = np.flatnonzero(np.append(True, hashes[1:] != hashes[:-1]))
-    if len(starts) < MIN_DISTINCT:
+    order = chains.order() if separate else np.argsort(chains.hashes)
+    rank = np.argsort(order)[chains.kind]
+    rows = np.argsort(rank, kind="stable")
+    distinct = len(np.unique(chains.kind[origin == 0]))
+    if distinct < MIN_DISTINCT and len(np.unique(origin)) < len(PARTS):
         raise ZooError(
-            f"it has too few sequences to split: 'inputs' has {len(starts)} distinct among "
-            f"{len(inputs)}, and training, validation and test need {MIN_DISTINCT}."
+            f"it has too few sequences to split: 'inputs' has {distinct} distinct among "
+            f"{np.count_nonzero(origin == 0)}, and training, validation and test need "
+            f"{MIN_DISTINCT}."
         )
     # A standard error needs two sequences.
-    held_out = max(2, len(starts) // 10)
-    first, second = int(starts[-2 * held_out]), int(starts[-held_out])
-    return order, {
-        "training": range(first),
-        "validation": range(first, second),
-        "test": range(second, len(inputs)),
-    }
+    size, parts = max(2, distinct // 10), {}
+    for part in sorted((2, 1), key=lambda part: part not in origin):
+        own = rows[origin[rows] == part]
+        if part not in origin:
+            own = rows[origin[rows] == 0]
+            own = own[np.isin(rank[own], np.unique(rank[own])[-size:])]
+        chosen = np.zeros(len(order), bool)
+        chosen[chains.kind[own]] = True
+        spent = chains.near(chosen, span if separate else 0)
+        parts[part], rows = own, rows[~spent[chains.kind[rows]]]
+    parts[0] = rows
+    for part, name in enumerate(PARTS):
+        if len(parts[part]) < 2:
+            raise ZooError(
+                f"too few {name} sequences are left ({len(parts[part])} of {len(origin)}) without "
+                "those that repeat or overlap another part. Give more data, or shorter windows. "
+                "Cut a series into parts before you cut it into windows."
+            )
+    return [parts[part] for part in range(len(PARTS))]
 
 
-def _hashes(rows: Real[np.ndarray, "count width"]) -> UInt64[np.ndarray, " count"]:
-    """A collision is harmless: it keeps two sequences in one part."""
-    factors = _scramble(np.arange(rows.shape[1], dtype=np.uint64)) | 1
-    step = max(1, _CHUNK // rows.shape[1])
-    # Adding zero turns -0.0 into 0.0, so that equal numbers have equal bits.
-    chunks = ((rows[i : i + step] + 0).view(np.uint32) for i in range(0, len(rows), step))
-    return _scramble(np.concatenate([chunk @ factors for chunk in chunks]))
-
-
-def _scramble(x: UInt64[np.ndarray, " count"]) -> UInt64[np.ndarray, " count"]:
-    """The output function of SplitMix64."""
-    x = (x + 1) * 0x9E3779B97F4A7C15
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9
-    x = (x ^ x >> 27) * 0x94D049BB133111EB
-    return x ^ x >> 31
+def count_leaks(
+    chains: Chains, seen: Int[np.ndarray, " seen"], held_out: Int[np.ndarray, " held"], span: int
+) -> int:
+    """How many of the held-out sequences repeat or overlap one that training has seen."""
+    chosen = np.zeros(len(chains.hashes), bool)
+    chosen[chains.kind[seen]] = True
+    return int(chains.near(chosen, span)[chains.kind[held_out]].sum())

@@ -1,13 +1,23 @@
-"""What a user's arrays mean: their many shapes and types, checked and brought to one form."""
+"""A user's arrays in their many shapes and types, checked and brought to one form."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float32, Int32, Real, Shaped
 
 from zoo.errors import ZooError
+from zoo_tasks import _readings as readings
+from zoo_tasks._readings import CHOICES, MAX_CLASSES, Inputs, Per, Targets, is_float, is_whole
 
-MAX_CLASSES = 2**18
+_UNSCORED = " To leave a position unscored, give it 0 in 'weights'."
+
+
+class Reading(NamedTuple):
+    """What the arrays are taken to mean."""
+
+    inputs: Inputs
+    targets: Targets
+    per: Per
 
 
 class Sequences(NamedTuple):
@@ -16,17 +26,18 @@ class Sequences(NamedTuple):
     `scored` is `time`, or 1 where a sequence has one target. Unscored targets are 0.
     """
 
-    inputs: Real[np.ndarray, "count time ..."]
-    targets: Real[np.ndarray, "count scored ..."]
-    weights: Float32[np.ndarray, "count scored"]
+    inputs: Real[Any, "count time ..."]
+    targets: Real[Any, "count scored ..."]
+    weights: Float32[Any, "count scored"]
 
 
 def interpret(
+    asked: Reading,
     inputs: Shaped[np.ndarray, "..."],
     targets: Shaped[np.ndarray, "..."],
     weights: Shaped[np.ndarray, "..."] | None = None,
-) -> Sequences:
-    """The arrays in 32 bits and C order, or a `ZooError` that says what is wrong with them."""
+) -> tuple[Sequences, Reading]:
+    """The arrays in 32 bits and C order and what they mean, or a `ZooError` that says why not."""
     if inputs.ndim not in (2, 3) or not inputs.size:
         raise ZooError(
             "'inputs' must have the shape (sequences, time) or (sequences, time, features), "
@@ -38,51 +49,111 @@ def interpret(
                 f"the arrays disagree in length: 'inputs' has {len(inputs)} sequences, but "
                 f"'{name}' has the shape {array.shape}."
             )
-    targets = _shape_targets(targets, inputs.shape)
+    targets = _shape_targets(targets, inputs, weights, asked)
     weights = _weights(weights, inputs.shape[1], targets.shape[:2])
-    scored = (weights > 0).reshape(*weights.shape, *[1] * (targets.ndim - 2))
-    targets = np.where(scored, targets, targets.dtype.type(0))
-    hint = " To leave a position unscored, give it 0 in 'weights'."
-    ids = inputs.ndim == 2 and not _is_float(inputs)
-    return Sequences(
-        _indices("inputs", inputs, "token id") if ids else _floats("inputs", np.atleast_3d(inputs)),
-        _floats("targets", targets, hint)
-        if _is_float(targets)
-        else _indices("targets", targets, "label", hint),
+    scored = weights > 0
+    tokens, classes = _choose(asked, inputs, targets[scored], series=scored.shape[1] > 1)
+    targets = np.where(scored[..., None], targets, targets.dtype.type(0))
+    sequences = Sequences(
+        _tokens(inputs) if tokens else _floats("inputs", np.atleast_3d(inputs)),
+        _classes(targets, scored) if classes else _floats("targets", targets, _UNSCORED),
         weights,
+    )
+    return sequences, Reading(
+        "tokens" if tokens else "features",
+        "classes" if classes else "values",
+        "position" if targets.shape[1] == inputs.shape[1] else "sequence",
     )
 
 
-def _is_float(array: Shaped[np.ndarray, "..."]) -> bool:
-    return array.dtype.kind == "f"
+def _choose(
+    asked: Reading,
+    inputs: Shaped[np.ndarray, "count time ..."],
+    targets: Shaped[np.ndarray, "n size"],
+    *,
+    series: bool,
+) -> tuple[bool, bool]:
+    """Whether the inputs are tokens, and whether the scored targets are classes."""
+    flat, single = inputs.ndim == 2, targets.shape[1] == 1
+    shared = flat and single and readings.share_vocabulary(inputs.ravel(), targets.ravel())
+    if asked.inputs == "auto":
+        tokens = flat and readings.are_ids("inputs", inputs.ravel(), series=True, vocabulary=shared)
+    elif asked.inputs == "dtype":
+        tokens = flat and not is_float(inputs)
+    else:
+        tokens = asked.inputs == "tokens"
+    if asked.targets == "dtype":
+        classes = not is_float(targets)
+    elif asked.targets != "auto":
+        classes = asked.targets == "classes"
+    elif single:
+        shared = shared and tokens
+        classes = readings.are_ids("targets", targets.ravel(), series=series, vocabulary=shared)
+    else:
+        classes = readings.are_classes(targets)
+    return tokens, classes
 
 
 def _shape_targets(
-    targets: Shaped[np.ndarray, "count ..."], inputs: tuple[int, ...]
-) -> Shaped[np.ndarray, "count scored ..."]:
-    (count, time), shape = inputs[:2], targets.shape
+    targets: Shaped[np.ndarray, "count ..."],
+    inputs: Shaped[np.ndarray, "count time ..."],
+    weights: Shaped[np.ndarray, "count ..."] | None,
+    asked: Reading,
+) -> Shaped[np.ndarray, "count scored size"]:
+    time, shape = inputs.shape[1], targets.shape
     if targets.ndim > 3 or not targets.size:
         raise ZooError(f"'targets' must have 1 to 3 axes, none empty, but has the shape {shape}.")
-    disagree = f"the arrays disagree in length: 'inputs' has the shape {inputs}, 'targets' {shape}."
-    if _is_float(targets) and targets.ndim == 2 and shape[1] not in (1, time):
-        # This is what a series that is shifted at one end only looks like.
-        if len(inputs) == 2 and abs(shape[1] - time) == 1:
-            raise ZooError(
-                f"{disagree} For one target of {shape[1]} numbers per sequence, give it the shape "
-                f"{(count, 1, shape[1])}."
+    disagree = (
+        f"the arrays disagree in length: 'inputs' has the shape {inputs.shape}, 'targets' {shape}."
+    )
+    if targets.ndim == 2 and shape[1] > 1:
+        if asked.per == "sequence":
+            vector = True
+        elif shape[1] == time:
+            early = weights is not None and weights.reshape(len(weights), -1)[:, :-1].any()
+            vector = not (
+                asked.per == "position" or early or readings.are_per_position(inputs, targets)
             )
-        targets = targets[:, None]
+        else:
+            # This is what a series that is shifted at one end only looks like.
+            slip = inputs.ndim == 2 and abs(shape[1] - time) == 1
+            labels = not is_float(targets) and asked.targets != "values"
+            if (slip or labels) and not readings.is_one_hot(targets):
+                raise ZooError(
+                    f"{disagree} Give one target for each position. For one vector of {shape[1]} "
+                    f"numbers for each sequence, give it the shape {(shape[0], 1, shape[1])} or "
+                    "add -t targets_per=sequence."
+                )
+            vector = True
+        targets = targets[:, None] if vector else targets
     targets = targets.reshape(*targets.shape, *[1] * (3 - targets.ndim))
     if targets.shape[1] not in (1, time):
         raise ZooError(f"{disagree} Give one target per position, or one per sequence.")
-    if _is_float(targets):
-        return targets
-    if targets.shape[2] > 1:
+    return targets
+
+
+def _tokens(inputs: Shaped[np.ndarray, "count time ..."]) -> Int32[np.ndarray, "count time"]:
+    if inputs.shape[2:] not in ((), (1,)):
         raise ZooError(
-            f"'targets' holds {targets.dtype} of shape {shape}, but class labels have no last "
-            "axis. Save floats for regression, or targets.argmax(-1) for one-hot labels."
+            f"token ids have the shape (sequences, time), but 'inputs' has {inputs.shape}."
         )
-    return targets[..., 0]
+    return _indices("inputs", inputs.reshape(inputs.shape[:2]), "token id")
+
+
+def _classes(
+    targets: Shaped[np.ndarray, "count scored size"], scored: Bool[np.ndarray, "count scored"]
+) -> Real[np.ndarray, "count scored ..."]:
+    """Labels, or else probabilities."""
+    if targets.shape[2] == 1:
+        return _indices("targets", targets[..., 0], "label", _UNSCORED)
+    if readings.is_one_hot(targets[scored]):
+        return targets.argmax(-1).astype(np.int32)
+    if not (sound := readings.are_probabilities(targets[scored])).all():
+        raise ZooError(
+            "a vector of classes in 'targets' must be one-hot or hold probabilities, but one of "
+            f"sequence {np.nonzero(scored)[0][sound.argmin()]} does not.{_UNSCORED}"
+        )
+    return _floats("targets", targets)
 
 
 def _weights(
@@ -122,7 +193,10 @@ def _floats(
 def _indices(
     name: str, array: Shaped[np.ndarray, "*shape"], what: str, hint: str = ""
 ) -> Int32[np.ndarray, "*shape"]:
-    floats = "If these are quantities, save them as floats."
+    floats = f"The array may be {CHOICES[name]}."
+    if not is_whole(array):
+        found = _first(array, ~np.isfinite(array) | (array != np.round(array)))
+        raise ZooError(f"a {what} in '{name}' must be a whole number, but {found}.{hint}")
     if int(array.min()) < 0:
         found = _first(array, array < 0)
         raise ZooError(f"a {what} in '{name}' must not be negative, but {found}.{hint} {floats}")

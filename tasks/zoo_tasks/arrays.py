@@ -1,7 +1,9 @@
 """Sequences from an `.npz` file."""
 
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import equinox as eqx
 import jax
@@ -10,38 +12,70 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, Real
 
 import zoo
+from zoo.errors import require_choice
 from zoo.task import Objective, Predictor, Split
-from zoo_tasks._files import load
-from zoo_tasks._npz import read_npz
-from zoo_tasks._partition import partition
-from zoo_tasks._sequences import interpret
+from zoo_tasks._files import load, replaced
+from zoo_tasks._npz import read_parts
+from zoo_tasks._overlap import find_chains
+from zoo_tasks._partition import PARTS, count_leaks, partition
+from zoo_tasks._readings import Inputs, Per, Targets
+from zoo_tasks._sequences import Reading, Sequences, interpret
 
 MAX_BYTES = 10**9
+
+Overlap = Literal["separate", "ignore"]
 
 
 class Arrays(zoo.Task):
     """Learn your own sequences, from an `.npz` with `inputs`, `targets` and optionally `weights`.
 
-    The first axis runs over sequences. Integers of shape (sequences, time) are token ids or class
-    labels, and float targets are regressed. One target per sequence is scored at the last position.
-    A fixed shuffle holds out 10% of the distinct sequences for validation and 10% for the test.
+    The first axis runs over sequences. One target per sequence is scored at the last position.
+    Validation and test each get 10% of the sequences, unless the file has its own
+    `validation_inputs`, `test_inputs` and so on. No two parts repeat or overlap each other.
 
     Args:
         path: The file, whose arrays take at most 1 GB in memory.
+        inputs: Token ids or features. `auto` reads what is clear and refuses the rest. `dtype`
+            takes integers for ids and floats for features.
+        targets: Class labels or values to regress, with `auto` and `dtype` as for the inputs.
+        targets_per: Whether targets of shape (sequences, time) are one number for each position,
+            or one vector for each sequence.
+        overlap: `ignore` shuffles overlapping windows into different parts, which leaks.
     """
 
-    inputs: Real[Array, "count time ..."]
-    targets: Real[Array, "count scored ..."]
-    weights: Float[Array, "count scored"]
+    training: Sequences
+    validation: Sequences
+    test: Sequences
     constant: Float[Array, " out"]
-    validation: range = eqx.field(static=True)
-    test: range = eqx.field(static=True)
+    reading: Reading = eqx.field(static=True)
     in_size: int = eqx.field(static=True)
     max_scored: int | None = eqx.field(static=True)
+    left_out: int = eqx.field(static=True)
 
-    def __init__(self, *, key: PRNGKeyArray, path: zoo.DataFile) -> None:
-        for name, value in load(_read, path, MAX_BYTES).items():
+    def __init__(
+        self,
+        *,
+        key: PRNGKeyArray,
+        path: zoo.DataFile,
+        inputs: Inputs = "auto",
+        targets: Targets = "auto",
+        targets_per: Per = "auto",
+        overlap: Overlap = "separate",
+    ) -> None:
+        require_choice("inputs", inputs, get_args(Inputs))
+        require_choice("targets", targets, get_args(Targets))
+        require_choice("targets_per", targets_per, get_args(Per))
+        require_choice("overlap", overlap, get_args(Overlap))
+        fields, leaks = load(_read, path, MAX_BYTES, inputs, targets, targets_per, overlap)
+        for name, value in fields.items():
             setattr(self, name, value)
+        if leaks:
+            warnings.warn(
+                f"these scores are not held out: with overlap=ignore, {leaks:,} of the "
+                f"{self.split_size('test'):,} test sequences of {Path(path).name} overlap training "
+                "ones. Train a new run, with overlap=separate.",
+                stacklevel=1,
+            )
 
     @property
     def out_size(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -49,24 +83,21 @@ class Arrays(zoo.Task):
 
     @property
     def objective(self) -> Objective:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return zoo.CrossEntropy() if self._classifies else zoo.SquaredError()
+        return zoo.CrossEntropy() if self.reading.targets == "classes" else zoo.SquaredError()
 
     @property
     def scored_suffix(self) -> int | None:
-        return 1 if self.weights.shape[-1] == 1 else None
-
-    @property
-    def _classifies(self) -> bool:
-        return self.targets.ndim == self.weights.ndim
+        return 1 if self.test.weights.shape[-1] == self.validation.weights.shape[-1] == 1 else None
 
     def sample(self, key: PRNGKeyArray) -> zoo.Example:
-        return self._sequence(jax.random.randint(key, (), 0, self.validation.start, jnp.int32))
+        index = jax.random.randint(key, (), 0, len(self.training.weights), jnp.int32)
+        return _sequence(self.training, index)
 
     def split_size(self, split: Split) -> int:
-        return len(self._part(split))
+        return len(getattr(self, split).weights)
 
     def split_example(self, split: Split, index: Int[ArrayLike, ""]) -> zoo.Example:
-        return self._sequence(self._part(split).start + jnp.asarray(index))
+        return _sequence(getattr(self, split), jnp.asarray(index))
 
     def baselines(self) -> dict[str, Predictor]:
         """The training part's mean target, or its frequency of each label."""
@@ -74,45 +105,125 @@ class Arrays(zoo.Task):
         def constant(inputs: Float[Array, "time in"]) -> Float[Array, "time out"]:
             return jnp.broadcast_to(self.constant, (len(inputs), self.out_size))
 
-        return {"frequencies" if self._classifies else "mean": constant}
+        return {"frequencies" if self.reading.targets == "classes" else "mean": constant}
 
-    def _part(self, split: Split) -> range:
-        return {"validation": self.validation, "test": self.test}[split]
-
-    def _sequence(self, index: Int[Array, ""]) -> zoo.Example:
-        inputs = self.inputs[index]
-
-        def at_the_end(x: Real[Array, "scored ..."]) -> Real[Array, "time ..."]:
-            return jnp.pad(x, [(len(inputs) - len(x), 0), *[(0, 0)] * (x.ndim - 1)])
-
-        return zoo.Example(inputs, at_the_end(self.targets[index]), at_the_end(self.weights[index]))
-
-
-def _read(path: Path) -> dict[str, Any]:
-    """The fields of `Arrays`, with the training part first."""
-    sequences = interpret(**read_npz(path, ("inputs", "targets"), ("weights",), MAX_BYTES))
-    order, parts = partition(sequences.inputs)
-    inputs, targets, weights = (array[order] for array in sequences)
-    for name, part in parts.items():
-        if not weights[part.start : part.stop].any():
+    def for_scoring(self, changed: Mapping[str, Any]) -> "Arrays":
+        """With every sequence of another file as the test part, read as this one was."""
+        if rest := changed.keys() - {"path"}:
             raise zoo.ZooError(
-                f"nothing is scored in the {name} part: its {len(part)} sequences all have the "
-                "weight 0. Leave out the sequences that have no weight."
+                f"a model is scored with the '{min(rest)}' that it was trained with, since another "
+                "would change the data or hold out what it has seen. Train a new run instead."
             )
-    training = targets[: len(parts["training"])], weights[: len(parts["training"])]
-    labels = targets.ndim == 2
-    most = int(np.count_nonzero(weights, axis=1).max())
-    return {
-        "inputs": inputs,
-        "targets": targets,
-        "weights": weights,
-        "constant": _frequencies(*training, int(targets.max()) + 1) if labels else _mean(*training),
-        "validation": parts["validation"],
-        "test": parts["test"],
-        "in_size": int(inputs.max()) + 1 if inputs.ndim == 2 else inputs.shape[2],
-        # Gathering the scored positions pays only where they are few.
-        "max_scored": most if 2 * most <= weights.shape[1] else None,
+        sizes = self.in_size, self.out_size
+        other = load(_read_whole, changed["path"], MAX_BYTES, *self.reading, *sizes)
+        seen, new = np.asarray(self.training.inputs), np.asarray(other.inputs)
+        if seen.shape[1:] == new.shape[1:]:
+            chains = find_chains(np.concatenate([seen, new]))
+            rows = np.split(np.arange(len(chains.kind)), [len(seen)])
+            if leaks := count_leaks(chains, rows[0], rows[1], seen.shape[1]):
+                warnings.warn(
+                    f"{leaks:,} of the {len(new):,} sequences of {Path(changed['path']).name} "
+                    "repeat or overlap training ones, so its scores are not held out.",
+                    stacklevel=1,
+                )
+        # `sample` tells the scorer how long a sequence is, and so how many fit in a batch.
+        return replaced(self, training=other, test=other, max_scored=_most(self.validation, other))
+
+    def summary(self) -> str:
+        counts = [len(part.weights) for part in (self.training, self.validation, self.test)]
+        text = (
+            f"Sequences of length {self.training.inputs.shape[1]:,}: {counts[0]:,} for training, "
+            f"{counts[1]:,} for validation and {counts[2]:,} for the test."
+        )
+        if self.left_out:
+            text += f" {self.left_out:,} that repeat or overlap another part are left out."
+        if self.reading.inputs == "tokens":
+            inputs = f"token ids from 0 to {self.in_size - 1:,}"
+        else:
+            inputs = f"features of size {self.in_size:,}"
+        if self.reading.targets == "classes":
+            targets = f"one of {self.out_size:,} classes"
+        else:
+            targets = f"a regression target of size {self.out_size:,}"
+        return f"{text}\nInputs are {inputs}. Each {self.reading.per} has {targets}."
+
+
+def _sequence(part: Sequences, index: Int[Array, ""]) -> zoo.Example:
+    inputs = part.inputs[index]
+
+    def at_the_end(x: Real[Array, "scored ..."]) -> Real[Array, "time ..."]:
+        return jnp.pad(x, [(len(inputs) - len(x), 0), *[(0, 0)] * (x.ndim - 1)])
+
+    return zoo.Example(inputs, at_the_end(part.targets[index]), at_the_end(part.weights[index]))
+
+
+def _read(
+    path: Path, inputs: Inputs, targets: Targets, per: Per, overlap: Overlap
+) -> tuple[dict[str, Any], int]:
+    """The fields of `Arrays`, and how many test sequences overlap training ones."""
+    arrays, origin = read_parts(path, MAX_BYTES)
+    whole, reading = interpret(Reading(inputs, targets, per), **arrays)
+    # One-hot targets count their classes even if the last never occurs.
+    width = arrays["targets"].size // whole.weights.size
+    in_size, out_size = _size(whole.inputs), max(_size(whole.targets), width)
+    del arrays
+    # A forecast reaches past its window: by one position, or by as many as it has numbers.
+    ahead = whole.targets[0].size if reading.per == "sequence" else 1
+    chains, time = find_chains(whole.inputs), whole.inputs.shape[1]
+    rows = partition(chains, origin, time + ahead, separate=overlap == "separate")
+    parts = {
+        name: Sequences(*(x[own] for x in whole)) for name, own in zip(PARTS, rows, strict=True)
     }
+    for name, part in parts.items():
+        if not part.weights.any():
+            raise zoo.ZooError(
+                f"nothing is scored in the {name} part: its {len(part.weights)} sequences all have "
+                "the weight 0. Leave out the sequences that have no weight."
+            )
+    training = parts["training"].targets, parts["training"].weights
+    fields = parts | {
+        "constant": _frequencies(*training, out_size)
+        if reading.targets == "classes"
+        else _mean(*training),
+        "reading": reading,
+        "in_size": in_size,
+        "max_scored": _most(whole),
+        "left_out": len(origin) - sum(map(len, rows)),
+    }
+    return fields, count_leaks(chains, rows[0], rows[2], time)
+
+
+def _read_whole(
+    path: Path, inputs: Inputs, targets: Targets, per: Per, in_size: int, out_size: int
+) -> Sequences:
+    """All of a file's sequences, if they fit a model of these sizes."""
+    arrays, _ = read_parts(path, MAX_BYTES)
+    whole, _ = interpret(Reading(inputs, targets, per), **arrays)
+    if len(whole.inputs) < 2:
+        raise zoo.ZooError("it has one sequence, and a standard error needs two.")
+    for name, array, found, size in (
+        ("inputs", whole.inputs, _size(whole.inputs), in_size),
+        ("targets", whole.targets, _size(whole.targets), out_size),
+    ):
+        if array.ndim == 2 and found > size:
+            raise zoo.ZooError(
+                f"'{name}' holds {found - 1:,}, but the model knows only 0 to {size - 1:,}."
+            )
+        if array.ndim == 3 and found != size:
+            raise zoo.ZooError(
+                f"'{name}' holds vectors of size {found:,}, but the model's have size {size:,}."
+            )
+    return whole
+
+
+def _size(array: Real[np.ndarray, "count time ..."]) -> int:
+    return int(array.max()) + 1 if array.ndim == 2 else array.shape[2]
+
+
+def _most(*parts: Sequences) -> int | None:
+    """The most scored positions in a sequence, if they are so few that gathering them pays."""
+    most = max(int(np.count_nonzero(np.asarray(part.weights), axis=1).max()) for part in parts)
+    return most if all(2 * most <= part.weights.shape[1] for part in parts) else None
 
 
 def _mean(
@@ -123,9 +234,14 @@ def _mean(
 
 
 def _frequencies(
-    labels: Int[np.ndarray, "count scored"], weights: Float[np.ndarray, "count scored"], size: int
+    targets: Real[np.ndarray, "count scored ..."],
+    weights: Float[np.ndarray, "count scored"],
+    size: int,
 ) -> Float[np.ndarray, " out"]:
     """Logits, with Witten-Bell smoothing, so that a label that training lacks has a finite loss."""
-    counts = np.bincount(labels.ravel(), weights.ravel(), size)
+    labels = targets.ndim == 2
+    counts = (
+        np.bincount(targets.ravel(), weights.ravel(), size) if labels else _mean(targets, weights)
+    )
     counts = counts * np.count_nonzero(weights) / counts.sum() + np.count_nonzero(counts) / size
     return np.log(counts / counts.sum()).astype(np.float32)

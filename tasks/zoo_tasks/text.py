@@ -1,8 +1,10 @@
 """Next-byte prediction on a file."""
 
 import math
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,7 +15,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, Real, UInt8
 import zoo
 from zoo.errors import require_positive
 from zoo.task import Predictor, Split
-from zoo_tasks._files import load
+from zoo_tasks._files import load, replaced
 from zoo_tasks._ngrams import BYTES, NGrams, fit_ngrams
 from zoo_tasks._tokens import require
 
@@ -46,16 +48,14 @@ class Text(zoo.Task):
 
     data: UInt8[Array, " bytes"]
     ngrams: NGrams
+    other: UInt8[Array, " other"] | None
     length: int = eqx.field(static=True)
     in_size = BYTES
     out_size = BYTES
     objective = ByteCrossEntropy()
 
     def __init__(self, *, key: PRNGKeyArray, path: zoo.DataFile, length: int = 64) -> None:
-        require_positive(length=length)
-        # A standard error needs two windows, and a part's first byte is no target.
-        longest = MAX_HELD_OUT - 2
-        require(length <= longest, f"length must be at most {longest:,}", length=length)
+        _require_length(length)
         data, self.ngrams = load(_read, path, MAX_BYTES)
         if len(data) < (needed := _BYTES_PER_HELD_OUT * (length + 2)):
             raise zoo.ZooError(
@@ -63,18 +63,42 @@ class Text(zoo.Task):
                 f"and length={length} needs {needed:,}, so that 5% of it is more than a window."
             )
         self.data, self.length = data, length  # pyright: ignore[reportAttributeAccessIssue]
+        self.other = None
 
     def sample(self, key: PRNGKeyArray) -> zoo.Example:
         stop = _training_size(len(self.data))
-        return self._window(jax.random.randint(key, (), 0, stop - self.length, jnp.int32), stop)
+        start = jax.random.randint(key, (), 0, stop - self.length, jnp.int32)
+        return self._window(self.data, start, stop)
 
     def split_size(self, split: Split) -> int:
-        return math.ceil((_held_out_size(len(self.data)) - 1) / self.length)
+        return math.ceil((len(self._part(split)) - 1) / self.length)
 
     def split_example(self, split: Split, index: Int[ArrayLike, ""]) -> zoo.Example:
-        size = _held_out_size(len(self.data))
-        start = _training_size(len(self.data)) + {"validation": 0, "test": size}[split]
-        return self._window(start + jnp.asarray(index) * self.length, start + size)
+        part, other = self._part(split), self.other
+        data = other if split == "test" and other is not None else self.data
+        return self._window(data, part.start + jnp.asarray(index) * self.length, part.stop)
+
+    def for_scoring(self, changed: Mapping[str, Any]) -> "Text | None":
+        """With the whole of another file as the test part."""
+        if "path" not in changed:
+            return None
+        if rest := changed.keys() - {"path", "length"}:
+            raise zoo.ZooError(f"another file cannot be scored with another '{min(rest)}'.")
+        _require_length(length := changed.get("length", self.length))
+        other = load(_bytes, changed["path"], MAX_BYTES)
+        if len(other) < length + 2:
+            raise zoo.ZooError(
+                f"cannot use {changed['path']}: it is too short. It has {len(other):,} bytes, and "
+                f"length={length} needs {length + 2:,}. Score it with a smaller length."
+            )
+        return replaced(self, other=other, length=length)
+
+    def summary(self) -> str:
+        validation, test = (len(self._part(split)) for split in ("validation", "test"))
+        return (
+            f"{_training_size(len(self.data)):,} bytes for training, {validation:,} for validation "
+            f"and {test:,} for the test, in windows of {self.length:,}."
+        )
 
     def baselines(self) -> dict[str, Predictor]:
         """Kneser-Ney models, counted on the training part."""
@@ -85,12 +109,28 @@ class Text(zoo.Task):
     def training_defaults(self) -> dict[str, dict[str, float]]:
         return {"general": {"steps": 2000, "batch_size": 32, "lr": 5e-3}}
 
-    def _window(self, start: Int[Array, ""], stop: int) -> zoo.Example:
+    def _part(self, split: Split) -> range:
+        if split == "test" and self.other is not None:
+            return range(len(self.other))
+        size = _held_out_size(len(self.data))
+        start = _training_size(len(self.data)) + {"validation": 0, "test": size}[split]
+        return range(start, start + size)
+
+    def _window(
+        self, data: UInt8[Array, " bytes"], start: Int[Array, ""], stop: int
+    ) -> zoo.Example:
         """The window at `start`, with unscored zeros for whatever lies from `stop` on."""
         places = start + jnp.arange(self.length + 1)
         inside = places < stop
-        ids = jnp.where(inside, self.data[places], 0).astype(jnp.int32)
+        ids = jnp.where(inside, data[places], 0).astype(jnp.int32)
         return zoo.Example(ids[:-1], ids[1:], inside[1:].astype(float))
+
+
+def _require_length(length: int) -> None:
+    require_positive(length=length)
+    # A standard error needs two windows, and a part's first byte is no target.
+    longest = MAX_HELD_OUT - 2
+    require(length <= longest, f"length must be at most {longest:,}", length=length)
 
 
 def _held_out_size(size: int) -> int:
@@ -101,8 +141,12 @@ def _training_size(size: int) -> int:
     return size - 2 * _held_out_size(size)
 
 
+def _bytes(path: Path) -> UInt8[np.ndarray, " bytes"]:
+    return np.fromfile(path, np.uint8)
+
+
 def _read(path: Path) -> tuple[UInt8[np.ndarray, " bytes"], NGrams]:
-    data = np.fromfile(path, np.uint8)
+    data = _bytes(path)
     if len(data) < 2:
         raise zoo.ZooError("it is too short. It has no second byte to predict.")
     return data, fit_ngrams(data[: _training_size(len(data))])

@@ -2,17 +2,21 @@
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxtyping import PRNGKeyArray
+
 from zoo.api.session import describe_run
 from zoo.api.stored import diverged, is_last, newest_checkpoint, open_job, started_seeds
+from zoo.data_file import DataFile
 from zoo.errors import ZooError
 from zoo.model import parameter_count
 from zoo.options import settings
 from zoo.registry import Factory
 from zoo.runs.directory import RunDirectory
+from zoo.task import Task, is_finite
 from zoo.training.devices import memory_limit, select_devices
 from zoo.training.identity import entry_to_json
 from zoo.training.job import Footprint, Job
@@ -42,6 +46,7 @@ def evaluate(
     """Score a run's models beside the baselines, on its task with some options changed.
 
     An option may have several values, as in `{"length": [32, 64]}`; see `Result.curve`.
+    Another file of data is scored whole, beside baselines fitted to the run's own training data.
     `model`, `layer` and `task` name the code of a run that was not made from registered names.
     """
     began, run = time.monotonic(), RunDirectory(run_dir)
@@ -49,6 +54,7 @@ def evaluate(
     devices = select_devices(device)
     job, memory = open_job(record, Code(model, task, layer)), memory_limit(devices[0])
     job = replace(job, eval_size=positive_count("eval_size", eval_size) or job.eval_size)
+    job = _with_its_data(job, record, task_options or {})
     points = scored_settings(job, task_options or {}, Footprint(**record["footprint"]), memory)
     ended = {entry["seed"]: entry["step"] for entry in record["result"]["seeds"]}
     positions = [dict[str, Any]() for _ in points]
@@ -102,6 +108,63 @@ def evaluate(
     return replace(result, curve=curve, trials=None)
 
 
+def _with_its_data(job: Job, record: Mapping[str, Any], given: Mapping[str, Any]) -> Job:
+    """The job with the files that it trained on, which `given` may name at another place.
+
+    A file that has changed would be split anew, and its test part could hold training data.
+    """
+    digests = record["task"].get("code", {}).values()
+
+    def is_its_own(job: Job, name: str) -> bool:
+        stored = entry_to_json(job.task, job.task_options)["code"]
+        return stored[job.task_options[name].name] in digests
+
+    for name, file in job.task_options.items() if digests else ():
+        if isinstance(file, DataFile) and not is_its_own(job, name):
+            others = (
+                options[name] for options in settings(job.task.options, given) if name in options
+            )
+            moved = (job.with_task_options({name: other}) for other in others)
+            if not (found := next((other for other in moved if is_its_own(other, name)), None)):
+                raise ZooError(
+                    f"{file} is missing or has changed since this run trained on it, so its "
+                    "held-out data and baselines are unknown. Restore it, or name a copy of it "
+                    f"with -t {name}=FILE."
+                )
+            job = found
+    return job
+
+
+@dataclass(frozen=True, eq=False)
+class _Rescored(Job):
+    """A job whose task is the one that the trained task names for scoring, if it names one."""
+
+    trained: Job = field(kw_only=True)
+    changed: Mapping[str, Any] = field(kw_only=True)
+
+    def _task(self, key: PRNGKeyArray) -> Task:
+        task = self.trained._task(key).for_scoring(self.changed)
+        return super()._task(key) if task is None else task
+
+
+def _rescored(job: Job, options: Mapping[str, Any]) -> Job:
+    """The job that scores this one's models under other task options."""
+
+    def content(value: Any) -> Any:
+        return value.digest if isinstance(value, DataFile) else value
+
+    own = job.with_task_options(options)
+    if not options or not is_finite(job.task_outline):
+        return own
+    changed = {
+        name: value
+        for name, value in own.task_options.items()
+        if name in options and content(value) != content(job.task_options[name])
+    }
+    same = {member.name: getattr(own, member.name) for member in fields(own)}
+    return _Rescored(**same, trained=job, changed=changed) if changed else own
+
+
 class Setting(NamedTuple):
     """Task options under which trained models are scored, as JSON, and the job with those."""
 
@@ -120,7 +183,7 @@ def scored_settings(
         )
     found = []
     for options in combinations:
-        own = job.with_task_options(options)
+        own = _rescored(job, options)
         size = check_for_scoring(own, trained, memory).state_size
         stored = entry_to_json(own.task, own.task_options)["options"]
         found.append(Setting({name: stored.get(name) for name in options}, own, size))
