@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
-from support import BUILT_IN_TASKS, KEY, assert_close
+from support import BUILT_IN_TASKS, KEY, assert_close, tiered
 
 import zoo
 from zoo.task import max_scored, sampler, with_rows
@@ -36,19 +36,22 @@ def required(name, tmp_path):
     return {"path": tmp_path / "data.npz"}
 
 
-@pytest.mark.parametrize("name", BUILT_IN_TASKS)
+@pytest.mark.parametrize("name", tiered(BUILT_IN_TASKS, quick=["arrays", "mqar"]))
 def test_keeps_the_contract(name, required):
     zoo.testing.check_task(name, **required)
 
 
 @pytest.mark.parametrize(
     ("name", "digest"),
-    [
-        ("mqar", "c5e0c53c1cff"),
-        ("selective-copy", "6a9bd231f9cc"),
-        ("noisy-recall", "4be7d4556fbe"),
-        ("fuzzy-recall", "b6be23f3c943"),
-    ],
+    tiered(
+        [
+            ("mqar", "c5e0c53c1cff"),
+            ("selective-copy", "6a9bd231f9cc"),
+            ("noisy-recall", "4be7d4556fbe"),
+            ("fuzzy-recall", "b6be23f3c943"),
+        ],
+        quick=[("mqar", "c5e0c53c1cff")],
+    ),
 )
 def test_token_tasks_keep_their_released_data_and_draw_it_as_ids(name, digest):
     task, batch = sample(name, 4)
@@ -59,7 +62,7 @@ def test_token_tasks_keep_their_released_data_and_draw_it_as_ids(name, digest):
     assert ids.dtype == np.int32 and np.array_equal(ids, batch.inputs.argmax(-1))
 
 
-@pytest.mark.parametrize("scale", [1, 2])
+@pytest.mark.parametrize("scale", tiered([1, 2], quick=[1]))
 def test_gradient_descent_matches_its_closed_form(scale):
     task = zoo.create_task("icl-regression", key=KEY, weight_scale=scale)
     layer, baselines = score(task.reference(), task, KEY)
@@ -147,7 +150,7 @@ def test_an_oracle_is_perfect_and_no_fixed_offset_gives_the_answer(name, options
 
 
 def test_mqar_layout_and_gaps():
-    task, batch = sample("mqar")
+    task, batch = sample("mqar", 256)
     assert set(batch.weights.sum(1)) == {max_scored(task)}
     for tokens, weights in zip(batch.inputs.argmax(-1), batch.weights, strict=True):
         keys, values, places = tokens[:12:2], tokens[1:12:2], np.flatnonzero(weights)
@@ -203,6 +206,7 @@ def test_in_context_baselines_match_numpy_and_see_only_the_past():
         assert {name: float(f[k]) for name, f in found.items()} == pytest.approx(wanted, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "points", "ridge"), [(5, 16, 1e-4), (20, 41, 0.5)])
 def test_linear_baselines_match_numpy_after_every_number_of_examples(size, points, ridge):
     options = {"function": "noisy", "size": size, "points": points, "ridge": ridge}
@@ -218,7 +222,7 @@ def test_linear_baselines_match_numpy_after_every_number_of_examples(size, point
         np.testing.assert_allclose(found, wanted, rtol=3e-4, atol=3e-4)
 
 
-@pytest.mark.parametrize("points", [2, 9])
+@pytest.mark.parametrize("points", tiered([2, 9], quick=[9]))
 def test_least_squares_and_both_its_derivatives_match_the_pseudoinverse(points):
     rng = np.random.default_rng(0)
     xs, ys, dx, dy = rng.normal(size=(4, points, 4))
@@ -238,7 +242,7 @@ def test_least_squares_and_both_its_derivatives_match_the_pseudoinverse(points):
         assert_close(found, (exact(1e-6) - exact(-1e-6)) / 2e-6, 1e-4)
 
 
-@pytest.mark.parametrize("name", BUILT_IN_TASKS)
+@pytest.mark.parametrize("name", tiered(BUILT_IN_TASKS, quick=["icl-functions", "icl-regression"]))
 def test_no_batch_calls_lapack_which_can_deadlock(name, required):
     def calls_lapack(function, argument):
         traced = jax.jit(jax.vmap(function)).trace(argument)
@@ -253,9 +257,9 @@ def test_no_batch_calls_lapack_which_can_deadlock(name, required):
     ]
 
 
-@pytest.mark.parametrize("name", BUILT_IN_TASKS)
+@pytest.mark.parametrize("name", tiered(BUILT_IN_TASKS, quick=["arrays", "mqar"]))
 def test_unscored_positions_do_not_count(name, required):
-    task, batch = sample(name, 1, **required)
+    task, batch = sample(name, 256, **required)
     example = jax.tree.map(lambda x: jnp.asarray(x[0]), batch)
     if example.targets.ndim == 1:
         oracle, junk = 100 * jax.nn.one_hot(example.targets, task.out_size), 1

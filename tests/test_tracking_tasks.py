@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import KEY, strict_json
+from support import KEY, strict_json, tiered
 
 import zoo
 from zoo.training.batches import draw_compact
@@ -78,23 +78,26 @@ def innermost(tokens, kinds=3, depth=3):
     return stack[-1] if stack else None
 
 
+ORACLES = [
+    ("word-problem", {"min_length": 3}, rearrange(3), range(3, 13)),
+    ("word-problem", {"group": "S4", "generators": "swaps"}, rearrange(4), [12]),
+    ("word-problem", {"group": "Z2", "scored": "last"}, lambda x: sum(x) % 2, range(1, 13)),
+    (
+        "word-problem",
+        {"group": "Z9", "generators": "steps", "scored": "last", "min_length": 4},
+        lambda x: (x.count(1) - x.count(8)) % 9,
+        range(4, 13),
+    ),
+    ("modular-arithmetic", {"modulus": 6, "min_length": 3}, calculate(6), range(4, 13, 2)),
+    ("modular-arithmetic", {"brackets": True, "length": 30}, calculate(5), range(2, 31)),
+    # A word's last bracket leaves nothing open, and is not scored.
+    ("dyck", {"kinds": 3, "depth": 3}, innermost, range(1, 12, 2)),
+]
+
+
 @pytest.mark.parametrize(
     ("name", "options", "oracle", "lengths"),
-    [
-        ("word-problem", {"min_length": 3}, rearrange(3), range(3, 13)),
-        ("word-problem", {"group": "S4", "generators": "swaps"}, rearrange(4), [12]),
-        ("word-problem", {"group": "Z2", "scored": "last"}, lambda x: sum(x) % 2, range(1, 13)),
-        (
-            "word-problem",
-            {"group": "Z9", "generators": "steps", "scored": "last", "min_length": 4},
-            lambda x: (x.count(1) - x.count(8)) % 9,
-            range(4, 13),
-        ),
-        ("modular-arithmetic", {"modulus": 6, "min_length": 3}, calculate(6), range(4, 13, 2)),
-        ("modular-arithmetic", {"brackets": True, "length": 30}, calculate(5), range(2, 31)),
-        # A word's last bracket leaves nothing open, and is not scored.
-        ("dyck", {"kinds": 3, "depth": 3}, innermost, range(1, 12, 2)),
-    ],
+    tiered(ORACLES, quick=[ORACLES[0], ORACLES[4], ORACLES[6]]),
 )
 def test_an_oracle_is_perfect_and_the_best_constant_scores_0(name, options, oracle, lengths):
     task, batch = sample(name, 4096, **{"length": 12} | options)
@@ -149,6 +152,7 @@ class ParityOfFirst(zoo.SequenceModel):
         return state, jax.nn.one_hot(answers.astype(int) % 2, 2)
 
 
+@pytest.mark.slow
 def test_a_sequence_counts_once_and_only_if_it_is_right_throughout():
     task = zoo.create_task("word-problem", key=KEY, group="Z2", min_length=1, length=10)
     scores, baselines = score(ParityOfFirst(), task, KEY)
@@ -166,6 +170,7 @@ def test_short_examples_do_not_make_the_long_ones_seem_memorised():
     assert repeated_share([varied], 64_000) < 0.3 and repeated_share([short], 64_000) > 0.99
 
 
+@pytest.mark.slow
 def test_negative_eigenvalues_carry_parity_past_the_training_length(cli):
     model = ["--layer", "deltanet", "-m", "layers=1", "-m", "hidden_size=16", "-m", "conv_size=0"]
     task = ["--task", "word-problem", "-t", "group=Z2", "-t", "length=12", "--eval-size", 2048]

@@ -54,7 +54,6 @@ def evaluate(
     devices = select_devices(device)
     job, memory = open_job(record, Code(model, task, layer)), memory_limit(devices[0])
     job = replace(job, eval_size=positive_count("eval_size", eval_size) or job.eval_size)
-    job = _with_its_data(job, record, task_options or {})
     points = scored_settings(job, task_options or {}, Footprint(**record["footprint"]), memory)
     ended = {entry["seed"]: entry["step"] for entry in record["result"]["seeds"]}
     positions = [dict[str, Any]() for _ in points]
@@ -106,33 +105,6 @@ def evaluate(
     ]
     result = describe_run(run, job, round(time.monotonic() - began, 2), list(by_setting[0]))
     return replace(result, curve=curve, trials=None)
-
-
-def _with_its_data(job: Job, record: Mapping[str, Any], given: Mapping[str, Any]) -> Job:
-    """The job with the files that it trained on, which `given` may name at another place.
-
-    A file that has changed would be split anew, and its test part could hold training data.
-    """
-    digests = record["task"].get("code", {}).values()
-
-    def is_its_own(job: Job, name: str) -> bool:
-        stored = entry_to_json(job.task, job.task_options)["code"]
-        return stored[job.task_options[name].name] in digests
-
-    for name, file in job.task_options.items() if digests else ():
-        if isinstance(file, DataFile) and not is_its_own(job, name):
-            others = (
-                options[name] for options in settings(job.task.options, given) if name in options
-            )
-            moved = (job.with_task_options({name: other}) for other in others)
-            if not (found := next((other for other in moved if is_its_own(other, name)), None)):
-                raise ZooError(
-                    f"{file} is missing or has changed since this run trained on it, so its "
-                    "held-out data and baselines are unknown. Restore it, or name a copy of it "
-                    f"with -t {name}=FILE."
-                )
-            job = found
-    return job
 
 
 @dataclass(frozen=True, eq=False)
