@@ -6,13 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
-from support import KEY, Leaky, RunningSum, assert_close, on_jax, random_model
+from support import KEY, Leaky, RunningSum, assert_close, on_jax, random_model, tiered
 
 import zoo
 from zoo import analysis
-from zoo.analysis.recovery import error_up_to_scale
 from zoo.models import GatedRNN, LinearAttention
-from zoo.models.reduction import merge_outputs
+from zoo.models.reduction import GatedWeights, merge_outputs
 
 OTHER_TASKS = {"algorithm", "attention", "automaton"}
 FORMS = ["plain", "symmetric", "low-rank", "side"]
@@ -35,7 +34,7 @@ def error(model, layer, xs):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", tiered(range(5), quick=[1]))
 def test_constructions_are_exact(form, seed):
     for dtype, tolerance in ((np.float64, 1e-10), (np.float32, 1e-5)):
         rng = np.random.default_rng(seed)
@@ -112,7 +111,9 @@ def disguise(rnn, dead=7):
     )
 
 
-@pytest.mark.parametrize(("form", "pruned"), [("symmetric", 14), ("plain", 20)])
+@pytest.mark.parametrize(
+    ("form", "pruned"), tiered([("symmetric", 14), ("plain", 20)], quick=[("plain", 20)])
+)
 def test_a_disguised_construction_is_recovered(task, form, pruned):
     found = analysis.analyze(disguise(analysis.attention_to_rnn(task.reference(), form)), task)
     assert (found.pruned_hidden_units, found.pruned_output_units) == (pruned, 16)
@@ -123,6 +124,7 @@ def test_a_disguised_construction_is_recovered(task, form, pruned):
     assert found.skipped.keys() == OTHER_TASKS
 
 
+@pytest.mark.slow
 def test_side_gating_is_analysed_too(task):
     rnn = analysis.attention_to_rnn(task.reference(), "side")
     found = analysis.analyze(rnn, task)
@@ -160,20 +162,53 @@ def test_the_analysis_can_say_no(task):
     leaky = eqx.tree_at(lambda m: m.body.recurrence.nu, exact, replace_fn=lambda nu: nu.clip(-7))
     untrained = zoo.create_model("gated-rnn", 4, 4, key=KEY, hidden_size=14, gate_size=16)
     found = [
-        analysis.analyze(m, task) for m in (untrained, analysis.attention_to_rnn(other), leaky)
+        analysis.analyze(m, task, only=["comparison", "polynomial", "scores"])
+        for m in (untrained, analysis.attention_to_rnn(other), leaky)
     ]
     assert [(f.is_attention, f.verdict[:3]) for f in found] == [(False, "No,")] * 3
     # The scores cannot tell teachers apart, and the polynomial cannot see λ.
     assert found[1].score_kv < 1e-10 and found[2].polynomial_distance < 1e-5
 
 
+@pytest.mark.parametrize("factor", [-1, 0.1, 3])
+def test_the_recovered_matrices_count_the_sign_and_scale_of_their_product(task, factor):
+    weights = analysis.attention_to_rnn(task.reference()).weights()
+    scaled = GatedRNN.from_weights(replace(weights, readout=factor * weights.readout))
+    found = analysis.analyze(scaled, task, only=["recovery"]).recovered
+    assert found["value_error"] < 1e-5
+    assert found["key_query_error"] == pytest.approx(abs(factor - 1), rel=1e-4)
+
+
+def wide(units, inputs=1):
+    """A gated RNN whose units all remember and all matter."""
+    rng = np.random.default_rng(0)
+    gates, outputs = rng.normal(size=(2, units, inputs + 1)), 1 + rng.random((2, 1, units))
+    weights = GatedWeights(*gates, np.full(units, -50.0), *outputs, np.ones((1, 1)))
+    return GatedRNN.from_weights(weights)
+
+
+def test_past_their_limits_the_costly_analyses_decline(tiny_task):
+    found = analysis.analyze(wide(170), tiny_task, only=["pruning"])
+    assert found.pruned_hidden_units > 160 and found.hidden_units is None
+    assert "at most 160 hidden or output units" in found.skipped["pruning"]
+    with pytest.raises(analysis.NotApplicable, match="at most 512 hidden or output units, not 513"):
+        analysis.prune(wide(513))
+    with pytest.raises(analysis.NotApplicable, match="at most 524,288 coefficients"):
+        analysis.rnn_to_attention(wide(1, inputs=81))
+    task = zoo.create_task("teacher-student", key=KEY, size=65)
+    skipped = analysis.analyze(task.reference(), task, only=["comparison", "probes"]).skipped
+    assert ["at most 64 inputs" in reason for reason in skipped.values()] == [True, True]
+
+
 def test_recovery_of_rectangular_matrices():
     layer = attention(np.random.default_rng(0), 5, outputs=2, hidden=3, dtype=np.float32)
     recovery = analysis.rnn_to_attention(analysis.attention_to_rnn(layer, "plain"))
-    assert error_up_to_scale(recovery.value, np.asarray(layer.value[0], float)) < 1e-5
+    value = np.asarray(layer.value[0], float)
+    assert_close(recovery.value * np.vdot(recovery.value, value), value, 1e-5)
     assert error(recovery.attention, layer, np.random.default_rng(1).normal(size=(9, 5))) < 1e-4
 
 
+@pytest.mark.slow
 def test_on_regression_it_gives_terms_and_a_distance():
     task = zoo.create_task("icl-regression", key=KEY)
     found = analysis.analyze(analysis.attention_to_rnn(task.reference(), "low-rank"), task)
@@ -237,6 +272,7 @@ def tiny_task():
         (with_a_table_of_positions, "comparison", "cannot read 80 positions", "long_output_error"),
     ],
 )
+@pytest.mark.slow
 def test_a_plugin_that_lacks_one_ability_gets_the_rest(tiny_task, finish, step, reason, lost):
     found = analysis.analyze(Ending(finish), tiny_task)
     unsuited = {"pruning", "scores", "polynomial", "recovery", *OTHER_TASKS}
@@ -247,21 +283,21 @@ def test_a_plugin_that_lacks_one_ability_gets_the_rest(tiny_task, finish, step, 
 
 
 @pytest.mark.parametrize(
-    ("place", "fault"),
+    ("name", "place", "fault"),
     [
-        ("gated.minimise", np.linalg.LinAlgError),
-        ("gated.rnn_to_attention", zoo.ZooError),
-        ("probes.fit_probe", NotImplementedError),
-        ("probes._over_batch", TypeError),
+        ("pruning", "gated.minimise", np.linalg.LinAlgError),
+        ("recovery", "gated.rnn_to_attention", zoo.ZooError),
+        ("scores", "probes.fit_probe", NotImplementedError),
+        ("baselines", "probes._over_batch", TypeError),
     ],
 )
-def test_a_bug_in_an_analysis_surfaces(tiny_task, monkeypatch, place, fault):
+def test_a_bug_in_an_analysis_surfaces(tiny_task, monkeypatch, name, place, fault):
     def broken(*_, **__):
         raise fault("planted")
 
     monkeypatch.setattr(f"zoo.analysis.{place}", broken)
     with pytest.raises(fault, match="planted"):
-        analysis.analyze(analysis.attention_to_rnn(tiny_task.reference()), tiny_task)
+        analysis.analyze(analysis.attention_to_rnn(tiny_task.reference()), tiny_task, only=[name])
 
 
 def test_a_bug_in_a_baseline_is_not_taken_for_a_missing_derivative():
@@ -273,6 +309,7 @@ def test_a_bug_in_a_baseline_is_not_taken_for_a_missing_derivative():
         analysis.analyze(Leaky(1, 1, key=KEY), Faulty(key=KEY))
 
 
+@pytest.mark.slow
 def test_weights_that_are_not_finite_get_a_no(tiny_task):
     rnn = jax.tree.map(lambda w: w * np.nan, analysis.attention_to_rnn(tiny_task.reference()))
     found = analysis.analyze(rnn, tiny_task)

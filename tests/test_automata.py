@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import KEY, RunningSum
+from support import KEY, RunningSum, tiered
 
 import zoo
 from zoo.analysis import NotApplicable, analyze, extract_automaton
@@ -85,13 +85,14 @@ def test_a_redundant_network_gives_the_six_states_and_its_parts_are_found():
         draw().canvas.draw()
 
 
-@pytest.mark.parametrize("run", [[4] * 9, [1, 2, 3, 4, 5, 1]])
+@pytest.mark.parametrize("run", tiered([[4] * 9, [1, 2, 3, 4, 5, 1]], quick=[[1, 2, 3, 4, 5, 1]]))
 def test_a_rare_error_gets_a_no_and_a_shortest_true_counterexample(run):
     found = extract_automaton(model := errs_after(run), S3)
     assert found.equivalent is False and found.counterexample == run and errs(model, S3, run)
     assert found.states > 6
 
 
+@pytest.mark.slow
 def test_a_network_that_drifts_has_its_machine_and_a_length_to_which_it_holds():
     found = extract_automaton(model := Drifting(jnp.array(250.0)), S3)
     assert (found.states, found.equivalent) == (6, True) and errs(model, S3, found.stray)
@@ -99,6 +100,7 @@ def test_a_network_that_drifts_has_its_machine_and_a_length_to_which_it_holds():
     assert 78 <= found.holds_to_length <= 92
 
 
+@pytest.mark.slow
 def test_past_the_cap_there_is_no_small_machine():
     for model, caps in ((Drifting(jnp.array(9.0)), {}), (errs_after([1]), {"max_states": 3})):
         found = extract_automaton(model, S3, **caps)
@@ -114,6 +116,7 @@ def test_past_the_cap_there_is_no_small_machine():
         ("word-problem", {"group": "S4", "generators": "swaps", "scored": "last"}, 24),
     ],
 )
+@pytest.mark.slow
 def test_tasks_that_refuse_some_tokens_or_ask_for_few_answers(name, options, states):
     task = zoo.create_task(name, key=KEY, **options)
     machine = task.automaton()

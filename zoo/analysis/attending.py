@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from zoo._inputs import check_ids, check_input, is_ids, one_hot, vocabulary_size
 from zoo.analysis.applicability import require_reverse_mode
-from zoo.analysis.batching import in_batches
+from zoo.analysis.batching import affordable, in_batches
 from zoo.analysis.part import Finding, Subject
 from zoo.model import SequenceModel
 from zoo.style import new_figure
@@ -51,7 +51,8 @@ def _map(model: SequenceModel, xs: Float[Array, "time in"]) -> Float[Array, "tim
 
 def attention(subject: Subject) -> Finding:
     """An attention map, and on a task of recall whether its peak is where the answer came from."""
-    compact, task = subject.examples(max(32, min(_QUERIES, 2**15 // subject.length))), subject.task
+    count = affordable(subject.model, min(_QUERIES, 2**15 // subject.length))
+    compact, task = subject.examples(max(32, count)), subject.task
     first = jax.tree.map(lambda x: x[0, :_DRAWN_POSITIONS], compact)
     rows = with_rows(task, first).inputs
     figures = {"attention": partial(_draw, attention_map(subject.model, rows), first)}
@@ -140,12 +141,17 @@ def _intervene(
         return np.asarray(_over_queries(_answer, subject.model, subject.task, batch, queries.at))
 
     before = answers(donors)
-    places = {"changed_by_peak": peaks, "changed_by_another": others}
-    return {name: float((answers(place) != before).mean()) for name, place in places.items()}
+    return {
+        "accuracy": float((before == np.asarray(queries.batch.targets)[each, queries.at]).mean()),
+        "changed_by_peak": float((answers(peaks) != before).mean()),
+        "changed_by_another": float((answers(others) != before).mean()),
+    }
 
 
 def _words(values: dict[str, Any]) -> str:
-    passed = min(values["hit_rate"], values["changed_by_peak"]) >= _MOSTLY
+    # A gradient's norm has no sign, so a model can read the right token and answer another.
+    passed = min(values["hit_rate"], values["changed_by_peak"], values["accuracy"]) >= _MOSTLY
+    wrong = f" {values['accuracy']:.0%} of its answers are right."
     confirmed = passed and values["changed_by_another"] <= _SELDOM
     untrained = values["untrained_hit_rate"]
     return (
@@ -154,6 +160,7 @@ def _words(values: dict[str, Any]) -> str:
         f"{values['chance']:.0%}{'' if untrained is None else f', untrained {untrained:.0%}'}). "
         f"Replacing the token at the peak changes {values['changed_by_peak']:.0%} of the answers, "
         f"and replacing another {values['changed_by_another']:.0%}."
+        f"{wrong if values['accuracy'] < _MOSTLY else ''}"
     )
 
 

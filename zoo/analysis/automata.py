@@ -10,6 +10,7 @@ from jaxtyping import Float, PRNGKeyArray
 
 from zoo.analysis import machine_figures
 from zoo.analysis.applicability import NotApplicable, require_length
+from zoo.analysis.batching import affordable
 from zoo.analysis.machines import Learner, Machine, OutOfBudget, Word, Words
 from zoo.analysis.part import Finding, Subject
 from zoo.analysis.questioning import Network, first_difference, walks
@@ -82,12 +83,13 @@ def _extract(subject: Subject, max_states: int, seconds: float) -> Extraction:
     except NotApplicable:
         longest = min(subject.length, LONG)
     rng, short = np.random.default_rng(jax.random.key_data(subject.key).tolist()), min(32, longest)
+    positions = affordable(subject.model, _TESTED_POSITIONS)
     inputs = [
         np.asarray(examples.inputs)[:, :longest],
-        walks(truth, rng, _TESTED_POSITIONS // short, short),
-        walks(truth, rng, _TESTED_POSITIONS // short, short, odd=True),
-        walks(truth, rng, 128, longest, odd=True),
-        walks(truth, rng, _TESTED_POSITIONS // LONG, longest),
+        walks(truth, rng, positions // short, short),
+        walks(truth, rng, positions // short, short, odd=True),
+        walks(truth, rng, positions // (4 * LONG), longest, odd=True),
+        walks(truth, rng, max(128, positions // LONG), longest),
     ]
     network = Network(subject.model, truth, longest)
     tests = [(words, network.run(words)) for words in inputs]

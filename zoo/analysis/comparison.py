@@ -7,6 +7,7 @@ import numpy as np
 
 from zoo.analysis import gated, gated_figures
 from zoo.analysis.applicability import NotApplicable, require_length
+from zoo.analysis.batching import affordable
 from zoo.analysis.gated import STRETCH
 from zoo.analysis.part import Finding, Subject
 from zoo.analysis.probes import baseline_agreement, linear_probes
@@ -28,7 +29,7 @@ def probes(subject: Subject) -> Finding:
 
 def baselines(subject: Subject) -> Finding:
     """How closely the model follows each baseline."""
-    few = jax.tree.map(lambda x: x[:256], subject.batch)
+    few = jax.tree.map(lambda x: x[: affordable(subject.model, 256)], subject.batch)
     return Finding({"baseline_agreement": baseline_agreement(subject.model, subject.task, few)})
 
 

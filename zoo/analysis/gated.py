@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from zoo.analysis import gated_figures, probes
-from zoo.analysis.minimal import minimise, sort_units, unit_kinds
+from zoo.analysis.applicability import NotApplicable
+from zoo.analysis.minimal import minimise, pruned, unit_kinds
 from zoo.analysis.part import Finding, Subject
 from zoo.analysis.polynomials import polynomial_coefficients, polynomial_distance, spell
-from zoo.analysis.recovery import error_up_to_scale, rnn_to_attention
+from zoo.analysis.recovery import matrix_errors, rnn_to_attention
 from zoo.analysis.weights import attention_weights, gated_weights
-from zoo.models.reduction import GatedWeights, relative_error, without_dead_units
+from zoo.models.reduction import GatedWeights, relative_error
 
 STRETCH = 10
 """How many times the training length a long sequence has."""
@@ -28,41 +29,51 @@ def _pruned(subject: Subject) -> _Pruned:
     # A change well inside the network's own error says nothing about what it computes.
     tolerance = float(np.clip(3 * subject.miss(subject.outputs), 1e-5, 1e-3))
     seen = np.array_split(subject.inputs, 2)[0]
-    return _Pruned(original, sort_units(without_dead_units(original, seen, tolerance)), tolerance)
+    return _Pruned(original, pruned(original, seen, tolerance), tolerance)
 
 
 def pruning(subject: Subject) -> Finding:
     """Drop dead units, then redundant ones, and sort the rest by λ."""
-    original, pruned, tolerance = subject.once(_pruned)
+    original, live, tolerance = subject.once(_pruned)
     seen, unseen = np.array_split(subject.inputs, 2)
-    minimal = minimise(pruned, seen, tolerance)
+    wanted = original.outputs(unseen)
     values = {
         "tolerance": tolerance,
-        "pruning_error": relative_error(pruned.outputs(unseen), original.outputs(unseen)),
-        "reduction_error": relative_error(minimal.outputs(unseen), original.outputs(unseen)),
-        "decays": pruned.decay.tolist(),
+        "pruning_error": relative_error(live.outputs(unseen), wanted),
+        "decays": live.decay.tolist(),
+        **_counts(live, "pruned_"),
     }
-    for prefix, weights in (("", minimal), ("pruned_", pruned)):
-        memory, forget = (int(kind.sum()) for kind in unit_kinds(weights))
-        counts = {"hidden": len(weights.nu), "memory": memory, "forget": forget}
-        counts["output"] = len(weights.out_gate)
-        values |= {f"{prefix}{kind}_units": count for kind, count in counts.items()}
     figures = {
-        "weights": partial(gated_figures.matrices, pruned, "Pruned and sorted"),
-        "minimal": partial(gated_figures.matrices, minimal, "Minimal network"),
-        "decays": partial(gated_figures.decays, original, pruned),
+        "weights": partial(gated_figures.matrices, live, "Pruned and sorted"),
+        "decays": partial(gated_figures.decays, original, live),
     }
-    return Finding(values, figures=figures)
+    try:
+        minimal = minimise(live, seen, tolerance)
+    except NotApplicable as reason:
+        return Finding(values, figures=figures, lacks=str(reason))
+    values |= {"reduction_error": relative_error(minimal.outputs(unseen), wanted)}
+    figures["minimal"] = partial(gated_figures.matrices, minimal, "Minimal network")
+    return Finding(values | _counts(minimal, ""), figures=figures)
+
+
+def _counts(weights: GatedWeights, prefix: str) -> dict[str, int]:
+    memory, forget = unit_kinds(weights)
+    return {
+        f"{prefix}hidden_units": len(weights.nu),
+        f"{prefix}memory_units": int(memory.sum()),
+        f"{prefix}forget_units": int(forget.sum()),
+        f"{prefix}output_units": len(weights.out_gate),
+    }
 
 
 def scores(subject: Subject) -> Finding:
     """How well memory units hold the key-values, and forget units the query."""
-    pruned = subject.once(_pruned).weights
+    live = subject.once(_pruned).weights
     targets = probes.attention_targets(subject.attention(), subject.inputs)
-    states, (memory, forget) = pruned.states(subject.inputs), unit_kinds(pruned)
+    states, (memory, forget) = live.states(subject.inputs), unit_kinds(live)
     fit = probes.fit_probe(states[..., memory], targets["kv"])
     values, fits, lacks = {"score_kv": fit.score}, {"memory units to key-values": fit}, None
-    if pruned.side:
+    if live.side:
         lacks = "a side gate takes the query from the input, so there is no Score Q."
     else:
         fit = fits["forget units to queries"] = probes.fit_probe(states[..., forget], targets["q"])
@@ -91,8 +102,6 @@ def recovery(subject: Subject) -> Finding:
     found = rnn_to_attention(subject.model, length=STRETCH * subject.length)  # pyright: ignore[reportArgumentType]
     errors: dict[str, float | None] = dict.fromkeys(("value_error", "key_query_error"))
     if (layer := subject.if_applicable(Subject.attention)) and len(layer.value) == 1:
-        weights = attention_weights(layer)
-        errors["value_error"] = error_up_to_scale(found.value, weights.value[0])
-        errors["key_query_error"] = error_up_to_scale(found.key_query, weights.key_query[0])
+        errors |= matrix_errors(found, attention_weights(layer))
     matrices = {"value": found.value.tolist(), "key_query": found.key_query.tolist()}
     return Finding({"recovered": {**matrices, "error": found.error, **errors}})

@@ -18,7 +18,7 @@ from zoo.model import SequenceModel
 from zoo.style import COLOURS, literal, new_figure
 from zoo.task import CrossEntropy, Example, SquaredError, Task, has_ids, with_rows
 
-_POINTS, _POSITIONS, _PENALTY, _FOUND = 4096, 2**15, 1e-2, 0.2
+_POINTS, _POSITIONS, _PENALTY, _FOUND, _TIE = 4096, 2**15, 1e-2, 0.2, 0.02
 
 
 def kept(subject: Subject) -> Finding:
@@ -43,15 +43,21 @@ def kept(subject: Subject) -> Finding:
     untrained = None if subject.untrained is None else probed(subject.untrained)
     if untrained and untrained.keys() != scores.keys():  # It shrank in training.
         untrained = None
-    # The earliest, since what follows a part can copy from it.
-    best = next(name for name, score in scores.items() if score >= max(scores.values()) - 0.02)
+    # The earliest leads, since what follows a part can copy from it.
+    best, *tied = (name for name, score in scores.items() if score >= max(scores.values()) - _TIE)
     before = "" if untrained is None else f" (untrained {untrained[best]:.2f})"
-    words = (
-        f"The task's {sought} is read best from {best}, with a score of {scores[best]:.2f}{before}."
-    )
+    score = f"with a score of {scores[best]:.2f}{before}"
     if scores[best] < _FOUND:
         words = f"No part holds the task's {sought} linearly: the best scores {scores[best]:.2f}."
-    values = {"sought": sought, "best": best, "scores": scores, "untrained": untrained}
+    elif tied:
+        words = (
+            f"The task's {sought} is first read from {best}, {score}, and about as well from "
+            f"{', '.join(tied)}."
+        )
+    else:
+        words = f"The task's {sought} is read best from {best}, {score}."
+    values = {"sought": sought, "best": best, "tied": tied}
+    values |= {"scores": scores, "untrained": untrained}
     return Finding({"kept": values}, words, {"kept": partial(_draw, sought, scores, untrained)})
 
 

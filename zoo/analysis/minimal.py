@@ -7,6 +7,7 @@ import scipy.linalg
 from jaxtyping import ArrayLike, Bool, Float, Int
 
 from zoo._typing import typed
+from zoo.analysis.applicability import NotApplicable
 from zoo.analysis.weights import gated_weights, gaussian_inputs
 from zoo.models import GatedRNN, reduction
 from zoo.models.reduction import GatedWeights, Inputs
@@ -14,6 +15,9 @@ from zoo.models.reduction import GatedWeights, Inputs
 TOLERANCE = 1e-4
 MARGIN = 0.05
 """A unit is a memory unit if λ is this near to 1, and a forget unit if it is this near to 0."""
+
+MAX_PRUNED, MAX_REDUCED = 512, 160
+"""The most hidden or output units that are pruned, and the most that are then reduced."""
 
 _MAX_PRODUCTS = 1000
 
@@ -53,8 +57,7 @@ def prune(
     A unit is dead if it moves the output on `inputs` (Gaussian by default) by less than
     `tolerance` of the output's size.
     """
-    pruned = reduction.without_dead_units(gated_weights(model), examples(model, inputs), tolerance)
-    return _like(model, sort_units(pruned))
+    return _like(model, pruned(gated_weights(model), examples(model, inputs), tolerance))
 
 
 @typed
@@ -70,10 +73,7 @@ def minimal_network(
     `tolerance` of its size. No λ is rounded: each one left is one that the network had.
     """
     xs = examples(model, inputs)
-    return _like(
-        model,
-        minimise(reduction.without_dead_units(gated_weights(model), xs, tolerance), xs, tolerance),
-    )
+    return _like(model, minimise(pruned(gated_weights(model), xs, tolerance), xs, tolerance))
 
 
 def examples(model: GatedRNN, inputs: Float[ArrayLike, "batch time in"] | None) -> Inputs:
@@ -85,8 +85,20 @@ def _like(model: GatedRNN, weights: GatedWeights) -> GatedRNN:
     return GatedRNN.from_weights(weights, model.readout.weight.dtype)
 
 
+def _require_units(work: str, weights: GatedWeights, limit: int) -> None:
+    if (units := max(weights.out_value.shape)) > limit:
+        raise NotApplicable(f"{work} takes at most {limit} hidden or output units, not {units}.")
+
+
+def pruned(weights: GatedWeights, inputs: Inputs, tolerance: float) -> GatedWeights:
+    """Without the dead units, and sorted."""
+    _require_units("pruning", weights, MAX_PRUNED)
+    return sort_units(reduction.without_dead_units(weights, inputs, tolerance))
+
+
 def minimise(weights: GatedWeights, inputs: Inputs, tolerance: float) -> GatedWeights:
     """The smaller of two reductions: to some of the network's own units, or to monomial units."""
+    _require_units("the reduction after pruning", weights, MAX_REDUCED)
     smallest = reduction.collapse(weights, inputs, tolerance)
     rebased = None if weights.side else _in_monomials(weights, inputs, tolerance)
     if rebased is not None and len(rebased.nu) < len(smallest.nu):

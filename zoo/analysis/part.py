@@ -21,6 +21,9 @@ from zoo.training.compiling import run_once
 
 T = TypeVar("T")
 
+MAX_ATTENTION_INPUTS = 64
+"""Comparing with a layer takes the square of this many values at each position."""
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -108,6 +111,11 @@ class Subject:
         """The task's own attention layer."""
         if not isinstance(layer := reference(self.task), LinearAttention):
             raise NotApplicable("the task names no linear attention layer to compare with.")
+        if layer.in_size > MAX_ATTENTION_INPUTS:
+            raise NotApplicable(
+                f"this takes an attention layer of at most {MAX_ATTENTION_INPUTS} inputs, and the "
+                f"task's has {layer.in_size}."
+            )
         return layer
 
 

@@ -1,5 +1,6 @@
 """Putting inputs to a network in batches, and making the inputs that test a machine against it."""
 
+import math
 import time
 from collections.abc import Sequence
 
@@ -36,8 +37,8 @@ class Network:
         """Past so many more positions or seconds, `last` raises `OutOfBudget`."""
         self.left, self.deadline = positions, time.monotonic() + seconds
 
-    def run(self, words: Words) -> Words:
-        """The answer after each token, outside any budget."""
+    def run(self, words: Words, deadline: float = math.inf) -> Words:
+        """The answer after each token. Past the deadline it raises `OutOfBudget`."""
         # Few shapes, since each is compiled.
         length = min(
             next(n for n in (8, 32, 128, self.longest) if n >= words.shape[1]), self.longest
@@ -48,15 +49,19 @@ class Network:
             padded.reshape(-1, size, length).astype(np.int32),
             self.truth.answers.shape[1],
         )
-        found = np.concatenate([_answers(self.model, batch, tokens) for batch in batches])
-        wanted = self.truth.run(words)
+        answers = []
+        for batch in batches:
+            if time.monotonic() > deadline:
+                raise OutOfBudget
+            answers.append(np.asarray(_answers(self.model, batch, tokens)))
+        found, wanted = np.concatenate(answers), self.truth.run(words)
         return np.where(wanted < 0, wanted, found[: len(words), : words.shape[1]])
 
     def last(self, words: Sequence[Word]) -> list[int]:
         """The answer at the end of each input, within the budget."""
         lengths = np.array([len(word) for word in words])
         self.left -= lengths.sum()
-        if self.left < 0 or time.monotonic() > self.deadline or lengths.max() > self.longest:
+        if self.left < 0 or lengths.max() > self.longest:
             raise OutOfBudget
         answers, bands = np.empty(len(words), int), np.digitize(lengths, (9, 33, 129))
         for own in (np.flatnonzero(bands == band) for band in np.unique(bands)):
@@ -64,7 +69,7 @@ class Network:
             padded[np.arange(padded.shape[1]) < lengths[own, None]] = [
                 t for i in own.tolist() for t in words[i]
             ]
-            answers[own] = self.run(padded)[np.arange(len(own)), lengths[own] - 1]
+            answers[own] = self.run(padded, self.deadline)[np.arange(len(own)), lengths[own] - 1]
         return answers.tolist()
 
 

@@ -13,6 +13,8 @@ from zoo.errors import require_positive
 from zoo.models import GatedRNN, LinearAttention
 from zoo.models.reduction import GatedWeights, relative_error
 
+MAX_COEFFICIENTS = 2**19
+
 
 @dataclass(frozen=True)
 class Recovery:
@@ -42,6 +44,11 @@ def rnn_to_attention(model: GatedRNN, *, length: int = 320) -> Recovery:
     """Recover `W_V` and `W_Kᵀ W_Q` from the weights, and test them on sequences of `length`."""
     require_positive(length=length)
     rnn = gated_weights(model)
+    if (count := len(rnn.readout) * model.in_size**3) > MAX_COEFFICIENTS:
+        raise NotApplicable(
+            f"recovery takes at most {MAX_COEFFICIENTS:,} coefficients (outputs × inputs³), and "
+            f"this network has {count:,}."
+        )
     value, key_query = _factorise(_memory_times_input(rnn))
     layer = AttentionWeights(value[None], np.eye(len(key_query))[None], key_query[None])
     inputs = gaussian_inputs(model.in_size, 16, length, seed=1)
@@ -94,7 +101,14 @@ def _factorise(tensor: Float[np.ndarray, "out in in in"]) -> tuple[np.ndarray, n
     return min(fits, key=misfit)
 
 
-def error_up_to_scale(found: Float[np.ndarray, "a b"], wanted: Float[np.ndarray, "a b"]) -> float:
-    """The relative error of the best multiple of `found`."""
-    scale = np.vdot(found, wanted) / max(float(np.vdot(found, found)), 1e-300)
-    return relative_error(scale * found, wanted)
+def matrix_errors(found: Recovery, layer: AttentionWeights) -> dict[str, float]:
+    """The relative errors of both matrices against those of a layer with one head.
+
+    The factor that best matches `W_V` is taken from `W_Kᵀ W_Q`, so their product's sign and scale
+    count.
+    """
+    factor = float(np.vdot(found.value, layer.value[0])) or 1.0  # `found.value` has norm 1.
+    return {
+        "value_error": relative_error(found.value * factor, layer.value[0]),
+        "key_query_error": relative_error(found.key_query / factor, layer.key_query[0]),
+    }

@@ -1,7 +1,7 @@
 """Running every analysis on a model and a task, and the verdict."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -60,6 +60,7 @@ class Analysis:
     plugins: dict[str, Any] = field(default_factory=dict)
     words: dict[str, str] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
+    sources: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
     figures: dict[str, Callable[[], Figure]] = field(default_factory=dict, repr=False)
 
     def to_json(self) -> dict[str, Any]:
@@ -84,7 +85,7 @@ def analyze(
         only: The analyses to run; `zoo list analyses` has their names.
     """
     subject = Subject(model, task, jax.random.key(0) if key is None else key, untrained)
-    found, values, verdicts = Analysis(), {}, []
+    found, values = Analysis(), {}
     for entry in chosen(only):
         try:
             finding = _run(entry, subject)
@@ -97,9 +98,29 @@ def analyze(
         found.words |= {entry.name: finding.words} if finding.words else {}
         found.skipped |= {entry.name: finding.lacks} if finding.lacks else {}
         found.figures |= finding.figures
-        verdicts += [finding.words] * finding.decisive
-    verdict = " ".join(verdicts) or "No verdict: no analysis that names an algorithm applies."
-    return replace(found, verdict=verdict, **values)
+        found.sources[entry.name] = {
+            "keys": list(finding.values) if entry.package == OURS else [],
+            "figures": list(finding.figures),
+            "decisive": finding.decisive,
+        }
+    return replace(found, verdict=_verdict(found.words, found.sources), **values)
+
+
+def _verdict(words: Mapping[str, str], sources: Mapping[str, Any]) -> str:
+    decisive = [text for name, text in words.items() if sources[name]["decisive"]]
+    return " ".join(decisive) or "No verdict: no analysis that names an algorithm applies."
+
+
+def merged(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """Two analyses of one model, as JSON: the later, and whatever only the earlier one ran."""
+    kept = earlier["sources"].keys() - later["sources"].keys()
+    if not kept:
+        return later
+    both = later | {key: earlier[key] for name in kept for key in earlier["sources"][name]["keys"]}
+    for table in ("plugins", "words", "skipped", "sources"):
+        entries = {name: x for name, x in earlier[table].items() if name in kept} | later[table]
+        both[table] = {name: entries[name] for name in sorted(entries)}
+    return both | {"verdict": _verdict(both["words"], both["sources"])}
 
 
 def chosen(only: Iterable[str] | None) -> list[Entry]:

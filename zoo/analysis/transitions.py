@@ -67,7 +67,9 @@ def transitions(subject: Subject) -> Finding:
         "least_real_part": float(np.real(every).min()),
         "largest_imaginary_part": float(np.imag(every).max()),
     }
-    turns = "are all real" if np.imag(every).max() < _REAL else "include complex ones, which rotate"
+    turns = "include complex ones, which rotate"
+    if np.imag(every).max() < _REAL:
+        turns = f"are all within {_REAL} of the real axis"
     words = (
         f"Its transitions' eigenvalues {turns}. The least real part is {np.real(every).min():.2f}, "
         f"and the largest modulus {abs(every).max():.2f}."

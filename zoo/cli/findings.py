@@ -42,8 +42,8 @@ def print_analysis(document: dict[str, Any]) -> None:
 
 
 def _evidence(seed: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    if seed["hidden_units"] is not None:
-        for title, prefix in (("after pruning", "pruned_"), ("minimal", "")):
+    for title, prefix in (("after pruning", "pruned_"), ("minimal", "")):
+        if seed[f"{prefix}hidden_units"] is not None:
             hidden, memory, forget, output = (
                 seed[f"{prefix}{kind}_units"] for kind in ("hidden", "memory", "forget", "output")
             )
