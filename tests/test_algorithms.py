@@ -236,7 +236,7 @@ def test_of_two_parts_that_hold_the_answer_neither_is_called_the_best():
             return jnp.zeros(1), jnp.zeros(1)
 
         def scan(self, state, xs):
-            sums = state[0] + xs.cumsum(0)
+            sums = state[0][None] + xs.cumsum(0)
             return (sums[-1], -sums[-1]), sums
 
     found = analysis.analyze(Twice(), RunningSum(key=KEY), only=["kept"])

@@ -134,6 +134,7 @@ def test_side_gating_is_analysed_too(task):
     assert error(analysis.minimal_network(rnn), task.reference(), xs) < 1e-4
 
 
+@pytest.mark.slow
 def test_inputs_that_cancel_at_the_output_are_reduced_away(task):
     """Two forget units carry the same junk, which no subset of the units can do without."""
     w = analysis.attention_to_rnn(task.reference()).weights()

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import KEY, RunningSum, tiered
+from support import KEY, RunningSum
 
 import zoo
 from zoo.analysis import NotApplicable, analyze, extract_automaton
@@ -85,7 +85,8 @@ def test_a_redundant_network_gives_the_six_states_and_its_parts_are_found():
         draw().canvas.draw()
 
 
-@pytest.mark.parametrize("run", tiered([[4] * 9, [1, 2, 3, 4, 5, 1]], quick=[[1, 2, 3, 4, 5, 1]]))
+@pytest.mark.slow
+@pytest.mark.parametrize("run", [[4] * 9, [1, 2, 3, 4, 5, 1]])
 def test_a_rare_error_gets_a_no_and_a_shortest_true_counterexample(run):
     found = extract_automaton(model := errs_after(run), S3)
     assert found.equivalent is False and found.counterexample == run and errs(model, S3, run)
