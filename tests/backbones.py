@@ -1,11 +1,16 @@
-"""What the tests of the backbone, token ids and dropout share."""
+"""What the tests of layers, the backbone, token ids and dropout share."""
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from support import KEY
 
 import zoo
+from zoo.model import outputs_at, with_dropout
+
+_ENTRIES = map(zoo.registry.LAYERS.get, zoo.list_layers())
+LAYERS = {entry.name: entry.factory for entry in _ENTRIES if entry.package == "gated-rnn-zoo"}
 
 IDS = np.array([4, 0, 2, 2, 1, 3, 0])
 
@@ -32,5 +37,24 @@ def blank(name, in_size=5, out_size=5, **options):
     return eqx.filter_eval_shape(zoo.create_model, name, in_size, out_size, key=KEY, **options)
 
 
+def shapes(name, width=8, **options):
+    return eqx.filter_eval_shape(lambda: LAYERS[name](width, key=KEY, **options))
+
+
+def randomised(shapes, dtype=np.float64):
+    rng = np.random.default_rng(0)
+    return jax.tree.map(lambda leaf: rng.normal(0, 0.4, leaf.shape).astype(dtype), shapes)
+
+
+def random_layer(name, dtype=np.float64, **options):
+    return randomised(shapes(name, **options), dtype)
+
+
 def paths(tree):
     return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
+
+
+def every_call(model, ids, valid, reset, positions):
+    model = with_dropout(model, KEY)
+    masked = zoo.scan_masked(model, model.init_state(), ids, valid, reset)[1]
+    return jnp.stack([model(ids), masked, outputs_at(model, ids, positions)])

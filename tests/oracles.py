@@ -288,7 +288,7 @@ def rwkv7(p, xs):
         k, w = k * (1 + (a - 1) * p.write_share), np.exp(-sigmoid(w) / np.sqrt(np.e))
         r, k, v, w, a = (z.reshape(heads, size) for z in (r, k, v, w, a))
         for n, kappa in enumerate(kappas):
-            state[n] = (np.diag(w[n]) - np.outer(a[n] * kappa, kappa)) @ state[n]
+            state[n] = (np.diag(w[n]) - (1 + p.negative) * np.outer(a[n] * kappa, kappa)) @ state[n]
             state[n] += np.outer(k[n], v[n])
         y = standardised(p.norm, map(np.dot, r, state), size * 1e-5)
         y += np.concatenate([r[n] @ (p.bonus[n] * k[n]) * v[n] for n in range(heads)])

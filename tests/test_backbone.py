@@ -13,17 +13,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from backbones import ROWS, Map, blank, paths
-from support import KEY, assert_close
+from backbones import ROWS, Map, blank, paths, randomised
+from support import KEY, assert_close, tiered
 
 import zoo
-from zoo.layers import ElmanLayer, GateKind, GRULayer, Linear, Stack
+from zoo.layers import (
+    GLU,
+    BilinearGate,
+    ElmanLayer,
+    GatedLayer,
+    GateKind,
+    GRULayer,
+    Linear,
+    LSTMLayer,
+    MambaLayer,
+    MLPGate,
+    Stack,
+)
 from zoo.layers.backbone import Backbone, preset, width_of
 from zoo.model import (
     frozen_field,
     frozen_mask,
     parameter_count,
     recurrent_mask,
+    state_size,
     trainable,
 )
 from zoo.options import read_options, summary
@@ -102,6 +115,7 @@ def test_any_option_of_the_backbone_stacks_the_gated_rnn(option):
     assert not isinstance(blank("gated-rnn").body, Stack)
 
 
+@pytest.mark.slow
 def test_a_static_checker_sees_each_models_arguments(tmp_path):
     pytest.importorskip("pyright")
     good = [
@@ -175,3 +189,66 @@ def test_a_frozen_array_is_a_leaf_but_neither_trainable_nor_counted():
         assert jax.tree.leaves(recurrent_mask(model)) == [False, False, True, False, False]
         assert paths(eqx.partition(model, trainable(model))[0]) == ["[0].nu", "[0].readout.weight"]
         assert parameter_count(model) == 3 + 6
+
+
+def shifted(kind):
+    """A subclass that reads `tanh(x)`, so that the linear map of its base no longer comes first."""
+
+    class Layer(kind):
+        def scan(self, state, xs):
+            return super().scan(state, jnp.tanh(xs))
+
+    class Gate(kind):
+        def __call__(self, xs):
+            return super().__call__(jnp.tanh(xs))
+
+    return Layer if issubclass(kind, zoo.SequenceModel) else Gate
+
+
+def behind(gate):
+    return GatedLayer(gate, Map(), None)
+
+
+FIRST_LAYERS = {
+    "lstm": lambda kind: kind(LSTMLayer)(6, 6, key=KEY),
+    "gru": lambda kind: kind(GRULayer)(6, 6, key=KEY),
+    "elman": lambda kind: kind(ElmanLayer)(6, 6, key=KEY),
+    "mamba": lambda kind: kind(MambaLayer)(6, key=KEY),
+    "gated layer": lambda kind: kind(GatedLayer)(GLU(6, 6, key=KEY), Map(), None),
+    "linear": lambda kind: behind(kind(Linear)(6, 6, key=KEY)),
+    "glu": lambda kind: behind(kind(GLU)(6, 6, key=KEY)),
+    "bilinear": lambda kind: behind(kind(BilinearGate)(6, 6, key=KEY)),
+    "mlp": lambda kind: behind(kind(MLPGate)(6, 6, key=KEY)),
+    "in an mlp": lambda kind: behind(
+        eqx.tree_at(lambda p: p.first, MLPGate(6, 6, key=KEY), kind(Linear)(6, 6, key=KEY))
+    ),
+    "in mamba": lambda kind: eqx.tree_at(
+        lambda p: p.to_side, MambaLayer(6, key=KEY), kind(Linear)(6, 12, key=KEY)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", tiered(list(FIRST_LAYERS), quick=["elman", "glu", "in an mlp"]))
+def test_the_embedding_is_not_folded_into_a_subclass_that_runs_differently(name):
+    def model(kind):
+        build = functools.partial(Stack, 2, 2, lambda _: FIRST_LAYERS[name](kind), hidden_size=6)
+        return randomised(jax.eval_shape(lambda: build(key=KEY)), np.float32)
+
+    xs = np.random.default_rng(0).normal(0, 3, (2, 2)).astype(np.float32)
+    for base in (lambda kind: kind, lambda kind: type("Renamed", (kind,), {})):
+        assert jax.eval_shape(Stack._folded_first_layer, model(base), xs) is not None
+
+    @jax.jit
+    def first_outputs(model):
+        return model(xs)[0], model.step(model.init_state(), xs[0])[1]
+
+    assert_close(*first_outputs(model(shifted)), 1e-5)
+
+
+def test_integers_and_flags_count_towards_the_size_of_a_state():
+    class Machine(Map):
+        def init_state(self):
+            return {"stack": jnp.zeros(7, jnp.int32), "empty": jnp.ones(2, bool), "depth": 0}
+
+    assert state_size(Machine(), 100) == 10
+    assert state_size(Stack(2, 2, lambda _: Machine(), key=KEY, hidden_size=4, layers=2), 1) == 20

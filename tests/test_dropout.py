@@ -8,6 +8,7 @@ import pytest
 from backbones import IDS, ROWS, Map, paths
 from support import KEY, assert_close, on_jax, random_model
 
+import zoo
 from zoo.layers import Stack
 from zoo.layers.dropout import Dropout
 from zoo.model import (
@@ -54,3 +55,19 @@ def test_each_example_and_each_dropout_in_a_plugin_draws_its_own_mask():
     np.testing.assert_allclose(np.unique(found), [0, 4 / 3], rtol=1e-6)
     np.testing.assert_allclose((found == 0).mean(1), 0.25, atol=0.015)
     np.testing.assert_allclose(np.corrcoef(found), np.eye(4), atol=0.035)
+
+
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+def test_scan_masked_draws_a_mask_for_each_position(make_key):
+    model = Stack(5, 5, lambda _: Map(), key=KEY, hidden_size=4, dropout=0.25)
+
+    @jax.jit
+    def masks(key):
+        block = with_dropout(model.blocks[0], key)
+        return zoo.scan_masked(block, None, jnp.ones((4, 20_000)), np.ones(4, bool))[1]
+
+    found = np.asarray(masks(make_key(0)))
+    np.testing.assert_allclose(np.unique(found), [0, 4 / 3], rtol=1e-6)
+    np.testing.assert_allclose((found == 0).mean(1), 0.25, atol=0.015)
+    np.testing.assert_allclose(np.corrcoef(found), np.eye(4), atol=0.035)
+    np.testing.assert_array_equal(masks(make_key(0)), found)

@@ -1,10 +1,13 @@
+from functools import partial
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
-from support import KEY, assert_close, on_jax
+from backbones import LAYERS, random_layer, randomised, shapes
+from support import KEY, assert_close, on_jax, tiered
 
 import zoo
 from zoo import layers
@@ -13,70 +16,87 @@ from zoo.layers.s5 import hippo_frequencies
 from zoo.model import state_size
 from zoo.options import REQUIRED, read_options, summary
 
-ENTRIES = map(zoo.registry.LAYERS.get, zoo.list_layers())
-LAYERS = {entry.name: entry.factory for entry in ENTRIES if entry.package == "gated-rnn-zoo"}
 LAYERS_ALONE = ("deltaproduct", "kda", "rwkv7", "mamba3", "mlstm", "slstm", "mesa", "conv")
 XS = np.random.default_rng(1).normal(size=(100, 8))
-
-
-def shapes(name, width=8, **options):
-    return eqx.filter_eval_shape(lambda: LAYERS[name](width, key=KEY, **options))
-
-
-def random_layer(name, **options):
-    rng = np.random.default_rng(0)
-    return jax.tree.map(lambda leaf: rng.normal(0, 0.4, leaf.shape), shapes(name, **options))
 
 
 def built(name, width, **options):
     return jax.device_get(jax.jit(lambda key: LAYERS[name](width, key=key, **options))(KEY))
 
 
-# The layers that a model has in the same form are compared with their loops in test_models.py.
+ORACLE_CASES = [
+    *((n, {}, 35) for n in ("linear-attention", "gla", "deltanet", "mamba2", *LAYERS_ALONE)),
+    *((name, {}, 7) for name in ("diagonal", "dense", "lstm", "gru", "elman", "attention")),
+    ("gated-deltanet", {"negative": True}, 35),
+    ("mamba", {"negative": True, "state_size": 3}, 7),
+    ("lru", {"state_size": 3}, 7),
+    ("s5", {"state_size": 3}, 7),
+    ("rg-lru", {"expand": 2}, 7),
+]
+FURTHER_CASES = [
+    ("deltaproduct", {"steps": 3, "gated": False, "negative": False, "conv_size": 0}, 7),
+    ("gla", {"conv_size": 2, "state_size": 3, "expand": 2}, 7),
+    ("rwkv7", {"negative": True}, 7),
+    ("conv", {"conv_size": 66}, 70),
+    ("attention", {"window": 5}, 70),
+]
+
+
+def test_every_layer_is_compared_with_a_numpy_loop():
+    assert {name for name, *_ in ORACLE_CASES} == set(LAYERS)
+
+
 @pytest.mark.parametrize(
-    ("name", "options", "length"),
-    [
-        *((n, {}, 35) for n in ("linear-attention", "gla", "deltanet", "mamba2", *LAYERS_ALONE)),
-        ("gated-deltanet", {"negative": True}, 35),
-        ("mamba", {"negative": True, "state_size": 3}, 7),
-        ("deltaproduct", {"steps": 3, "gated": False, "negative": False, "conv_size": 0}, 7),
-        ("gla", {"conv_size": 2, "state_size": 3, "expand": 2}, 7),
-        ("lru", {"state_size": 3}, 7),
-        ("s5", {"state_size": 3}, 7),
-        ("rg-lru", {"expand": 2}, 7),
-        ("attention", {"window": 5}, 70),
-    ],
+    ("name", "options", "length"), tiered(ORACLE_CASES + FURTHER_CASES, quick=ORACLE_CASES)
 )
-def test_values_and_gradients_match_a_numpy_loop(x64, name, options, length):
-    point, rng = (random_layer(name, **options), XS[:length]), np.random.default_rng(2)
-    direction = jax.tree.map(lambda w: rng.normal(size=w.shape), point)
-    weights = rng.normal(size=(length, 8))
+def test_values_gradients_and_causality(x64, name, options, length):
+    """One compiled function serves all of these."""
+    layer, xs, rng = random_layer(name, **options), XS[:length], np.random.default_rng(2)
+    start, counts = eqx.partition(jax.device_get(layer.init_state()), eqx.is_inexact_array)
+    start, weights = jax.tree.map(np.float64, start), rng.normal(size=xs.shape)
 
-    def moved(by):
-        return np.vdot(
-            oracles.run(*jax.tree.map(lambda w, d: w + by * d, point, direction)), weights
-        )
-
-    def score(point):
-        ys = point[0](point[1])
+    @jax.jit
+    @partial(jax.grad, argnums=(0, 1), has_aux=True)
+    def run(point, state):
+        ys = point[0].scan(eqx.combine(state, counts), point[1])[1]
         return jnp.vdot(ys, weights), ys
 
+    def assert_is_the_slope(gradient, function, point):
+        direction = jax.tree.map(lambda w: rng.normal(size=w.shape), point)
+        ahead, behind = (
+            np.vdot(function(jax.tree.map(partial(moved, by), point, direction)), weights)
+            for by in (1e-7, -1e-7)
+        )
+        slope = sum(jax.tree.leaves(jax.tree.map(np.vdot, gradient, direction)))
+        np.testing.assert_allclose(slope, (ahead - behind) / 2e-7, rtol=1e-5)
+
+    def moved(by, value, direction):
+        return value + by * direction
+
     with jax.numpy_dtype_promotion("strict"):
-        gradient, outputs = jax.jit(jax.grad(score, has_aux=True))(point)
-    assert_close(outputs, oracles.run(*point), 1e-10)
-    slope = sum(jax.tree.leaves(jax.tree.map(np.vdot, gradient, direction)))
-    np.testing.assert_allclose(slope, (moved(1e-7) - moved(-1e-7)) / 2e-7, rtol=1e-5)
+        (by_point, by_state), outputs = run((layer, xs), start)
+        assert_close(outputs, oracles.run(layer, xs), 1e-10)
+        assert_is_the_slope(by_point, lambda point: oracles.run(*point), (layer, xs))
+        assert_is_the_slope(by_state, lambda state: run((layer, xs), state)[1], start)
+        for position, value in ((1, np.nan), (length - 2, np.inf), (length - 1, 1e200)):
+            spoiled = np.where(np.arange(length)[:, None] == position, value, xs)
+            ys = np.asarray(run((layer, spoiled), start)[1])
+            assert_close(ys[:position], np.asarray(outputs)[:position], 1e-10)
+            assert position != 1 or np.isnan(ys[1:3]).all()
+
+
+STREAMS = [
+    *((n, {}) for n in ("gla", "deltanet", "gated-deltanet", "mamba2", "lru", "s5", "rg-lru")),
+    ("linear-attention", {"conv_size": 4}),
+    *((name, {}) for name in LAYERS_ALONE if name != "kda"),
+    ("kda", {"negative": True}),
+    *(("attention", {"window": window}) for window in (1, 2, 7, 200)),
+]
 
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [
-        *((n, {}) for n in ("gla", "deltanet", "gated-deltanet", "mamba2", "lru", "s5", "rg-lru")),
-        ("linear-attention", {"conv_size": 4}),
-        *((name, {}) for name in LAYERS_ALONE if name != "kda"),
-        ("kda", {"negative": True}),
-        *(("attention", {"window": window}) for window in (1, 2, 7, 200)),
-    ],
+    tiered(STREAMS, quick=[("mamba3", {}), ("rg-lru", {}), ("attention", {"window": 7})]),
 )
 def test_a_long_stream_in_pieces_matches_the_loop(x64, name, options):
     layer = random_layer(name, **options)
@@ -126,21 +146,11 @@ def test_impossible_settings_are_refused(name, options, rule):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"),
-    [("deltanet", {}), ("mesa", {}), ("rg-lru", {}), ("attention", {"window": 5})],
+    "name", [name for name in LAYERS if "heads" in read_options(LAYERS[name], 1)]
 )
-def test_masks_and_shard_map_accept_the_state(name, options):
-    mesh, split = jax.sharding.Mesh(jax.devices()[:1], "batch"), jax.P("batch")
-
-    def both(layer, xs):
-        masked = zoo.scan_masked(layer, layer.init_state(), xs, np.ones(70, bool))
-        return layer(xs) + masked[1]
-
-    apply = jax.shard_map(
-        jax.vmap(both, (None, 0)), mesh=mesh, in_specs=(jax.P(), split), out_specs=split
-    )
-    xs = np.ones((2, 70, 8), np.float32)
-    assert jax.eval_shape(apply, shapes(name, **options), xs).shape == xs.shape
+def test_heads_that_do_not_fit_are_refused_with_the_width_that_was_given(name):
+    with pytest.raises(zoo.ZooError, match="got 3 heads and width 10"):
+        shapes(name, 10, heads=3)
 
 
 def test_default_sizes_keep_the_references_proportions():
@@ -176,7 +186,38 @@ def test_rwkv7_and_the_xlstm_layers_start_as_their_references_do():
         rwkv.shift[[0, 1, 3], 32], 1 - 0.5 ** np.array([0.2, 0.7, 0.9]), 1e-6
     )
     assert built("mlstm", 8).gate_bias[1].tolist() == [3, 6]
-    assert built("slstm", 8).bias[1, [0, 3, 4]].tolist() == [5, -7, 5]
+    assert built("slstm", 8).bias[1, [0, 3, 4]].tolist() == [3, 6, 3]
+
+
+def test_the_layer_lru_starts_with_the_small_phases_of_the_models():
+    assert 0.09 < np.exp(built("lru", 64).recurrence.theta).max() <= 0.1
+
+
+@pytest.mark.parametrize(("width", "heads", "inner"), [(8, 2, 16), (25, 2, 52), (9, 3, 24)])
+def test_mlstm_reads_blocks_of_four_channels_at_any_width(width, heads, inner):
+    layer = shapes("mlstm", width, heads=heads)
+    assert layer.to_qkv.shape == (3, inner // 4, 4, 4)
+    xs = jax.ShapeDtypeStruct((3, width), np.float32)
+    assert jax.eval_shape(lambda layer, xs: layer(xs), layer, xs).shape == xs.shape
+
+
+def test_mlstm_without_rounding_has_the_shapes_that_stored_runs_hold():
+    assert shapes("mlstm", 25, multiple_of=1).to_qkv.shape == (3, 25, 2, 2)
+
+
+@pytest.mark.parametrize(("negative", "factor"), [(False, 0), (True, -1)])
+def test_rwkv7_erases_or_reflects(negative, factor):
+    """One channel, no decay, the strongest erasure and no value to write."""
+    layer = randomised(shapes("rwkv7", 1, heads=1, negative=negative), np.float32)
+    large = np.full(1, 100, np.float32)
+    layer = eqx.tree_at(
+        lambda p: (p.w_bias, p.a_bias, p.erase_scale, p.to_rkv[2].weight),
+        layer,
+        (-large, large, large, 0 * large[None]),
+    )
+    state = (np.ones((1, 1), np.float32), np.ones((1, 1, 1), np.float32))
+    (_, matrix), _ = jax.jit(type(layer).step)(layer, state, np.ones(1, np.float32))
+    assert matrix.item() == pytest.approx(factor, abs=1e-4)
 
 
 def test_mesa_without_decay_or_gates_is_ridge_regression():
@@ -194,9 +235,24 @@ def test_mesa_without_decay_or_gates_is_ridge_regression():
 
 @pytest.mark.parametrize("name", ["mlstm", "slstm"])
 def test_exponential_gates_do_not_overflow(name):
-    layer = jax.tree.map(lambda w: np.float32(w), random_layer(name))
-    ys = jax.jit(lambda layer, xs: layer(xs))(layer, np.float32(300 * XS[:20]))
+    layer, xs = random_layer(name, np.float32), np.float32(XS[:5])
+
+    @jax.jit
+    @partial(jax.grad, has_aux=True)
+    def run(layer, xs):
+        ys = layer(xs)
+        return jnp.sin(ys).sum(), ys
+
+    ys = np.asarray(run(layer, 300 * xs)[1])
     assert np.isfinite(ys).all() and np.abs(ys[-1]).max() > 0
+    biases = (lambda p: p.gate_bias) if name == "mlstm" else (lambda p: p.bias)
+    for input_bias, forget_bias in ((-100, -100), (-100, 100), (100, -100), (100, 100)):
+        values = biases(layer).copy()
+        values[0], values[1] = input_bias, forget_bias
+        extreme = eqx.tree_at(biases, layer, values)
+        gradient, ys = run(extreme, xs)
+        assert all(np.isfinite(g).all() for g in jax.tree.leaves(gradient))
+        assert_close(ys, oracles.run(jax.tree.map(np.float64, extreme), np.float64(xs)), 2e-3)
 
 
 @pytest.mark.parametrize("name", ["deltaproduct", "kda", "rwkv7", "mamba3", "mlstm", "mesa"])

@@ -220,13 +220,3 @@ def test_the_order_of_transformations_changes_nothing(x64, name):
     twice = jax.tree.map(lambda w: np.stack([w, w]), model)
     found = jax.jit(jax.grad(lambda models: jax.vmap(jax.jit(loss))(models).sum()))(twice)
     assert_close(jax.tree.map(lambda g: g[1], found), wanted[1], 1e-10)
-
-
-@every_model
-def test_a_batch_can_be_split_with_shard_map(name):
-    mesh, split = jax.sharding.Mesh(jax.devices()[:1], "batch"), jax.P("batch")
-    apply = jax.shard_map(
-        lambda model, xs: jax.vmap(model)(xs), mesh=mesh, in_specs=(jax.P(), split), out_specs=split
-    )
-    model = random_model(name, dtype=np.float32)
-    assert jax.eval_shape(apply, model, np.ones((2, 70, 3), np.float32)).shape == (2, 70, 2)

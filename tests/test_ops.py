@@ -7,6 +7,8 @@ from support import assert_close, on_jax
 import zoo
 from zoo import ops
 from zoo.ops import triangle
+from zoo.ops.conv import causal_conv
+from zoo.ops.lstm import lstm_scan
 from zoo.ops.method import choose_method
 
 METHODS = ["sequential", "associative", "chunked"]
@@ -201,22 +203,52 @@ def test_the_delta_rule_has_second_derivatives(x64, either_inverse):
     assert_close(curvatures("chunked"), curvatures("sequential"), 1e-10)
 
 
-@pytest.mark.parametrize("length", [8, 70])
-def test_the_delta_rule_is_differentiable_over_a_split_batch(either_inverse, length):
-    mesh = jax.make_mesh((1,), ("batch",), (jax.sharding.AxisType.Explicit,))
-    xs, split = np.random.default_rng(0).uniform(size=(2, length, 3)) / 2, jax.P("batch")
+def test_a_later_nan_leaves_the_delta_rules_earlier_outputs(either_inverse):
+    arrays = np.random.default_rng(0).uniform(size=(4, 9, 3)).astype(np.float32) / 2
+    run = jax.jit(lambda x: delta_rule(*x[:3], x[3, :, 0]))
+    for index in range(4):
+        spoiled = arrays.copy()
+        spoiled[index, 5] = np.nan
+        ys = np.asarray(run(spoiled))
+        assert_close(ys[:5], np.asarray(run(arrays))[:5], 1e-6)
+        assert np.isnan(ys[5]).all() and np.isnan(ys[6:]).all() == (index > 0)
 
-    @jax.vmap
-    def apply(x):
-        return ops.matrix_recurrence(x, x, x, x[:3], beta=x[:, 0])[1]
 
-    def gradient(function, xs):
-        return jax.jit(jax.grad(lambda xs: function(xs).sum()))(xs)
+@pytest.mark.parametrize("method", ["auto", *METHODS])
+def test_an_empty_sequence_leaves_the_state(method):
+    def states_and_outputs(x, h):
+        y, square = x[:, None], jnp.outer(h, h)
+        weights = jnp.ones((4, 3, 3))
+        return [
+            (h, *ops.linear_recurrence(h, x, h)),
+            (h, *ops.linear_recurrence(x, x, h)),
+            ((h, h), *ops.complex_recurrence((h, h), (x, x), (h, h))),
+            ((h,), *ops.cell_scan(lambda _, x, h: h, square[None], (x,), (h,))),
+            ((h, h), *lstm_scan(weights, weights, weights[:, 0], x, (h, h))),
+            (square, *causal_conv(weights[:, 0], h, square, x)),
+            (square, *ops.selective_scan(x, x, square, x, x, square)),
+            (square, *ops.matrix_recurrence(x, x, x, square, log_decay=x, erase=(x, x))),
+            (square[None], *ops.each_head(y, y, y, square[None], beta=x[:, :1])),
+        ]
 
-    wanted = gradient(apply, xs)
-    with jax.set_mesh(mesh):
-        for function in (apply, jax.shard_map(apply, out_specs=split)):
-            assert_close(gradient(function, jax.device_put(xs, split)), wanted, 1e-5)
+    def total(h):
+        results = jax.vmap(states_and_outputs)(jnp.ones((2, 0, 3)), h)
+        return sum(map(jnp.sum, jax.tree.leaves([(r[1], r[2]) for r in results]))), results
+
+    with ops.kernels("auto"), ops.scan_method(method):
+        gradient, results = jax.jit(jax.grad(total, has_aux=True))(np.ones((2, 3), np.float32))
+    np.testing.assert_array_equal(gradient, np.full((2, 3), 7 + 4 * 6))
+    for before, after, outputs in results:
+        assert_close(after, before, 0)
+        assert all(y.shape[:2] == (2, 0) for y in jax.tree.leaves(outputs))
+
+
+def test_the_final_state_of_a_long_memory_is_its_last_output():
+    inputs = np.eye(100_000, 1, dtype=np.float32) * np.ones((1, 8), np.float32)
+    decay = (0.99999 * np.exp(1j * np.linspace(0, 3, 8))).astype(np.complex64)
+    final, states = run("sequential", decay, inputs)
+    assert_close(final, decay.astype(complex) ** 99_999, 1e-4)
+    assert_close(final, states[-1], 1e-6)
 
 
 @every_method

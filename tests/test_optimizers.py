@@ -15,6 +15,7 @@ from zoo.api import plan
 from zoo.training.batches import draw, key_for
 from zoo.training.losses import batch_loss
 from zoo.training.optimizers import muon
+from zoo.training.soap import scale_by_soap
 from zoo.training.storage import job_to_json
 
 SMALL = {"task_options": {"length": 4}, "eval_size": 256}
@@ -73,6 +74,22 @@ def test_a_function_of_the_rate_gets_the_recipes_schedule_and_decay(cli):
         row["name"]: row["summary"] for row in strict_json(cli("list", "--json").out)["optimizers"]
     }
     assert listed["gentle"] == "Lion." and "momentum" in listed["muon"]
+
+
+def test_soap_takes_only_its_eigenbases_from_the_first_gradient():
+    grads = np.random.default_rng(0).normal(size=(5, 4, 4)).astype(np.float32)
+    soap = scale_by_soap(b1=0.9, b2=0.8)
+    update = jax.jit(soap.update)
+    left, _, right = np.linalg.svd(np.float64(grads[0]))
+    found, state = update(grads[0], soap.init(jnp.zeros((4, 4))), count=np.int32(0))
+    assert not found.any()
+    first = second = 0
+    for count, g in enumerate(grads[1:], 1):
+        found, state = update(g, state, count=np.int32(count))
+        rotated = left.T @ g @ right.T
+        first, second = 0.9 * first + 0.1 * rotated, 0.8 * second + 0.2 * rotated**2
+        ratio = first / (1 - 0.9 ** (count + 1)) / np.sqrt(second / (1 - 0.8 ** (count + 1)))
+        assert_close(found, left @ ratio @ right, 1e-3)
 
 
 def test_muon_evens_out_the_singular_values_of_each_matrix():

@@ -105,8 +105,18 @@ def nan_unless(fine: Bool[Array, " time"], rows: Array) -> Array:
     return jnp.where(fine.reshape(-1, *[1] * (rows.ndim - 1)), rows, jnp.nan)
 
 
-def prepare(model: Any, state: Any, xs: Any) -> tuple[Any, Any]:
-    """The state, checked, and it and the inputs in the one floating-point type of the scan."""
+def take_rows(rows: ArrayLike, indices: Int[Array, " count"]) -> Array:
+    """`rows[indices]`, and NaN for an index that is out of range."""
+    rows, placed = jnp.asarray(rows), None
+    by_index, by_row = jax.typeof(indices).sharding, jax.typeof(rows).sharding
+    for mesh in (by_index.mesh, by_row.mesh):
+        if mesh.explicit_axes:  # JAX does not infer how the result of a gather is split.
+            placed = jax.NamedSharding(mesh, jax.P(*by_index.spec, *by_row.spec[1:]))
+    return rows.at[indices].get(mode="fill", wrap_negative_indices=False, out_sharding=placed)
+
+
+def prepare(model: Any, state: Any, xs: Any) -> tuple[Any, Any, Any]:
+    """The model, the checked state and the inputs, in the one floating-point type of the scan."""
     expected, found = (jax.tree.map(np.shape, tree) for tree in (model.init_state(), state))
     if expected != found:
         raise ShapeError(
@@ -123,12 +133,17 @@ def prepare(model: Any, state: Any, xs: Any) -> tuple[Any, Any]:
             return jnp.asarray(leaf, jnp.complex128 if wide else jnp.complex64)
         return jnp.asarray(leaf, jnp.float64 if wide else jnp.float32)
 
+    if narrow := [dtype for dtype in dtypes if dtype.itemsize < (8 if wide else 4)]:
+        model = jax.tree.map(
+            lambda x: promote(x) if is_inexact(x) and x.dtype in narrow else x, model
+        )
     state, xs = jax.tree.map(promote, state), promote(xs)
     if jax.sharding.get_abstract_mesh().manual_axes:
-        # Under `shard_map`, a loop's state must vary over the same devices as its inputs.
-        zero = jnp.zeros_like(xs, shape=())
-        state = jax.tree.map(lambda x: x + zero.astype(x.dtype) if is_inexact(x) else x, state)
-    return state, xs
+        # Under `shard_map`, a loop's state must vary over the same devices as all that it reads.
+        arrays = [x for x in jax.tree.leaves((model, state, xs)) if isinstance(x, jax.Array)]
+        never = jnp.any(jnp.array([jnp.zeros_like(x, bool, shape=()) for x in arrays], bool))
+        state = jax.tree.map(lambda x: jnp.where(never, x, x) if is_inexact(x) else x, state)
+    return model, state, xs
 
 
 def _indices(what: str, indices: Any, size: int, valid: Any = True) -> Int[Array, " count"]:

@@ -50,7 +50,11 @@ class Prunable(abc.ABC):
 
 
 class Foldable(abc.ABC):
-    """A module that begins with a linear map, into which the backbone can fold its embedding."""
+    """A module that begins with a linear map, into which the backbone can fold its embedding.
+
+    A subclass that overrides `scan`, `step` or `__call__` is not folded, unless it defines `after`
+    again.
+    """
 
     @abc.abstractmethod
     def after(self, matrix: Float[Array, "in raw"]) -> Any:
@@ -107,7 +111,11 @@ class Layered(abc.ABC):
 
 
 class Stochastic(abc.ABC):
-    """A module that is random in training, as dropout is, and deterministic until it has a key."""
+    """A module that is random in training, as dropout is, and deterministic until it has a key.
+
+    `scan_masked` runs one position at a time, and folds each one's index into the keys that the
+    module holds. What must stay the same over a sequence is therefore drawn in `with_key`.
+    """
 
     @abc.abstractmethod
     def is_random(self) -> bool:
@@ -122,6 +130,17 @@ def parts(tree: PyTree, kind: type[T]) -> list[T]:
     """The outermost modules of that kind in a tree, which may be the tree itself."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
+
+
+def still_holds(part: Any, method: str) -> bool:
+    """Whether a hook's method describes the part: no subclass below it changes how that runs."""
+    names = {method, "scan", "step", "__call__"}
+    return method in next(vars(kind) for kind in type(part).__mro__ if names & vars(kind).keys())
+
+
+def fold(part: Any, matrix: Float[Array, "in raw"]) -> Any:
+    """The module that reads `x` as `part` reads `matrix @ x`, or `None` if it offers none."""
+    return part.after(matrix) if isinstance(part, Foldable) and still_holds(part, "after") else None
 
 
 def _defines(kind: type, name: str) -> Any:

@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from zoo._inputs import (
     check_ids,
@@ -21,18 +21,18 @@ from zoo._inputs import (
     nan_unless,
     one_hot,
     prepare,
+    take_rows,
     vocabulary_size,
 )
 from zoo.fields import (
     frozen_field,
     frozen_mask,
-    is_inexact,
     parameter_count,
     recurrent_field,
     recurrent_mask,
     trainable,
 )
-from zoo.hooks import Caching, Gathering, Selecting, Spectral, Stochastic, parts
+from zoo.hooks import Caching, Gathering, Selecting, Spectral, Stochastic, parts, still_holds
 
 __all__ = [
     "SequenceModel",
@@ -66,8 +66,8 @@ class SequenceModel(eqx.Module):
     """A causal, deterministic map from one unbatched sequence to another.
 
     A subclass writes `init_state` and `scan`. Before its `scan` runs, the arguments are checked
-    (the input width too, if the model has an `in_size`) and brought to one floating-point type:
-    the widest among inputs, state and weights, and at least float32.
+    (the input width too, if the model has an `in_size`). Inputs, state and weights are brought to
+    one floating-point type: the widest among them, and at least float32.
 
     A caller may pass integer token ids of shape `(time,)` to any model that has an `in_size`, and
     `scan` then gets their one-hot rows. An id outside 0 to `in_size - 1` is an error where its
@@ -108,7 +108,7 @@ def state_size(model: SequenceModel, length: int) -> int:
 
     def values(part: Any) -> int:
         state = eqx.filter_eval_shape(lambda part: part.init_state(), part)
-        return sum(leaf.size for leaf in jax.tree.leaves(state) if is_inexact(leaf))
+        return sum(map(np.size, jax.tree.leaves(state)))
 
     return values(model) + sum(part.held(length) - values(part) for part in parts(model, Caching))
 
@@ -137,11 +137,7 @@ def with_dropout(model: T, key: PRNGKeyArray) -> T:
     if not has_dropout(model):
         return model
     keys = iter(jax.random.split(key, len(parts(model, Stochastic))))
-    return jax.tree.map(
-        lambda node: node.with_key(next(keys)) if isinstance(node, Stochastic) else node,
-        model,
-        is_leaf=lambda node: isinstance(node, Stochastic),
-    )
+    return _map_stochastic(lambda part: part.with_key(next(keys)), model)
 
 
 @no_type_check
@@ -179,10 +175,11 @@ def outputs_at(
     positions = check_positions(positions, len(inputs))
     xs, readable = _read(model, inputs, in_size=in_size)
     fine = in_range(positions, len(xs)) & (readable is None or readable.all())
-    if isinstance(model, Selecting) and _speaks_for(model, "scan_at"):
-        outputs = model.scan_at(*prepare(model, model.init_state(), xs), positions)
+    if isinstance(model, Selecting) and still_holds(model, "scan_at"):
+        model, state, xs = prepare(model, model.init_state(), xs)
+        outputs = model.scan_at(state, xs, positions)
     else:
-        outputs = jnp.asarray(model.scan(model.init_state(), xs)[1])[positions]
+        outputs = take_rows(model.scan(model.init_state(), xs)[1], positions)
     return nan_unless(fine, outputs)
 
 
@@ -209,28 +206,58 @@ def scan_masked(
     valid = check_mask("valid", valid, len(xs), default=True)
     reset = check_mask("reset", reset, len(xs), default=False)
     xs, readable = _read(model, xs, valid=valid)
-    state, xs = prepare(model, state, xs)
-    initial, _ = prepare(model, model.init_state(), xs)
+    model, state, xs = prepare(model, state, xs)
+    _, initial, _ = prepare(model, model.init_state(), xs)
 
     def choose(condition, first, second):  # noqa: ANN001, ANN202
         return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)
 
     def advance(state, position):  # noqa: ANN001, ANN202
-        x, is_valid, is_reset = position
+        index, x, is_valid, is_reset = position
         state = choose(is_reset, initial, state)
         # Masking the result alone would let a NaN in the padding into the gradients.
-        new_state, y = model.step(state, jnp.where(is_valid, x, 0))
+        new_state, y = _at_position(model, index).step(state, jnp.where(is_valid, x, 0))
         return choose(is_valid, new_state, state), jnp.where(is_valid, y, 0)
 
-    state, ys = jax.lax.scan(advance, state, (xs, valid, reset))
+    positions = (jnp.arange(len(xs), dtype=jnp.uint32), xs, valid, reset)
+    # Choosing between equals places every leaf, counts included, on the devices of the inputs.
+    state = choose(valid[0] & reset[0] & jnp.any(xs[0]), state, state)
+    state, ys = jax.lax.scan(advance, state, positions)
     return state, ys if readable is None else nan_unless(readable | ~valid, ys)
+
+
+def _at_position(model: T, index: UInt32[Array, ""]) -> T:
+    """The model with the index folded into the keys of its `Stochastic` parts."""
+
+    def fold_in(leaf: Any) -> Any:
+        if not eqx.is_array(leaf):
+            return leaf
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            keys = leaf.reshape(-1)
+        elif leaf.dtype == np.uint32 and leaf.shape[-1:] == (2,):  # From `jax.random.PRNGKey`.
+            keys = leaf.reshape(-1, 2)
+        else:
+            return leaf
+        return jax.vmap(jax.random.fold_in, (0, None))(keys, index).reshape(leaf.shape)
+
+    return _map_stochastic(lambda part: jax.tree.map(fold_in, part), model)
+
+
+def _map_stochastic(change: Callable[[Any], Any], model: T) -> T:
+    if not has_dropout(model):
+        return model
+    return jax.tree.map(
+        lambda node: change(node) if isinstance(node, Stochastic) else node,
+        model,
+        is_leaf=lambda node: isinstance(node, Stochastic),
+    )
 
 
 def _checked(scan: Callable[..., Any]) -> Any:
     @functools.wraps(scan)
     def checked(self: SequenceModel, state: State, xs: Any, *args: Any, **kwargs: Any) -> Any:
         xs, readable = _read(self, check_input(self, "xs", xs, sequence=True))
-        result = scan(self, *prepare(self, state, xs), *args, **kwargs)
+        result = scan(*prepare(self, state, xs), *args, **kwargs)
         if readable is None or is_ids(xs):
             return result
         # A row of NaN is not enough, since a model may lose it in a comparison or an argmax.
@@ -251,10 +278,4 @@ def _read(
 
 
 def _gathers(model: SequenceModel) -> bool:
-    return isinstance(model, Gathering) and _speaks_for(model, "gathers") and model.gathers()
-
-
-def _speaks_for(model: SequenceModel, method: str) -> bool:
-    """Whether a hook's method still holds: no subclass below it changes how the model runs."""
-    names = {method, "scan", "step", "__call__"}
-    return method in next(vars(kind) for kind in type(model).__mro__ if names & vars(kind).keys())
+    return isinstance(model, Gathering) and still_holds(model, "gathers") and model.gathers()

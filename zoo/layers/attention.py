@@ -79,14 +79,18 @@ class SoftmaxAttention(SequenceModel, Caching):
 
     def init_state(self) -> State:
         positions = self.window - 1 if self.window else self.capacity
-        cache = jnp.zeros((positions, self.heads, self.in_size // self.heads), jnp.float32)
+        shape = (positions, self.heads, self.in_size // self.heads)
         # A NumPy count stays known under `jit`, which lets `scan` skip the cache's empty part.
-        return cache, cache, np.zeros((), np.int32)
+        return jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32), np.zeros((), np.int32)
 
     def scan(
         self, state: State, xs: Float[Array, "time width"]
     ) -> tuple[State, Float[Array, "time width"]]:
         q, k, v = (linear(xs).reshape(len(xs), self.heads, -1) for linear in self.to_qkv)
+        # A weight of 0 does not hide a value that is NaN or infinite from earlier queries. The mask
+        # does hide a key, so the key carries the fault to exactly the queries that see it.
+        finite = jnp.isfinite(v).all(-1, keepdims=True)
+        k, v = jnp.where(finite, k, jnp.nan), jnp.where(finite, v, 0)
         state, ys = (_sliding if self.window else _growing)(state, q, k, v)
         return state, self.to_out(merge_heads(ys))
 
@@ -139,7 +143,7 @@ def _sliding(state: State, q: Heads, k: Heads, v: Heads) -> tuple[State, Heads]:
 
     def block(first: Any, q: Heads) -> Heads:
         keys, values = (jax.lax.dynamic_slice_in_dim(x, first, past + len(q)) for x in (k, v))
-        places = np.arange(len(keys))
+        places = jnp.arange(len(keys), dtype=jnp.int32)
         q, keys = rotate(q, places[past:]), rotate(keys, places)
         return _attend(q, keys, values, past, window=kept + 1, oldest=past - count - first)
 

@@ -51,6 +51,8 @@ class LSTMLayer(_CellLayer):
         super().__init__(in_size, hidden_size, 4, key)
         self.bias = self.bias.at[1].add(1.0)
 
+    after = _CellLayer.after
+
     def init_state(self) -> Arrays:
         return self._zeros(), self._zeros()
 
@@ -78,6 +80,8 @@ class GRULayer(_CellLayer):
         super().__init__(in_size, hidden_size, 3, key)
         self.candidate_bias = jnp.zeros(hidden_size)
 
+    after = _CellLayer.after
+
     def init_state(self) -> Arrays:
         return (self._zeros(),)
 
@@ -102,6 +106,8 @@ class ElmanLayer(_CellLayer, Spectral):
     def eigenvalues(self) -> Inexact[np.ndarray, " hidden"]:
         """The eigenvalues of `W_h`."""
         return np.linalg.eigvals(np.asarray(self.hidden_weight[0], np.float64))
+
+    after = _CellLayer.after
 
     def init_state(self) -> Arrays:
         return (self._zeros(),)

@@ -17,6 +17,14 @@ from zoo.model import State
 from zoo.ops import each_head
 
 
+def _apart(x: Float[Array, "time writes *size"], heads: int) -> Float[Array, "_ heads *size"]:
+    """Each token's steps as positions of their own.
+
+    On a mesh, JAX follows a reshape that splits axes or merges them, but not one that does both.
+    """
+    return jax.lax.collapse(x.reshape(len(x), -1, heads, *x.shape[2:]), 0, 2)
+
+
 class DeltaProductLayer(HeadLayer):
     """Several steps of the delta rule for each token (Siems et al. 2025).
 
@@ -80,12 +88,12 @@ class DeltaProductLayer(HeadLayer):
         beta = write_strength(self.to_beta(xs), self.negative)
         # A token becomes `steps` positions: the first one decays, and the last one is read.
         steps = k.shape[1] // heads
-        k, v, beta = (x.reshape(-1, heads, *x.shape[2:]) for x in (k, v, beta))
+        k, v, beta = (_apart(x, heads) for x in (k, v, beta))
         log_decay = None
         if self.decay:
             log_decay = jnp.pad(self.decay(xs), [(0, 0), (0, (steps - 1) * heads)])
-            log_decay = log_decay.reshape(-1, heads, 1)
-        q = jnp.repeat(q, steps, axis=0)
+            log_decay = _apart(log_decay, heads)[..., None]
+        q = _apart(jnp.tile(q, (1, steps, 1)), heads)
         matrices, ys = each_head(q, k, v, state[1], log_decay=log_decay, beta=beta)
         ys = merge_heads(self.norm(ys[steps - 1 :: steps]))
         return (windows, matrices), self.to_out(ys * silu(self.to_side(xs)) if self.to_side else ys)

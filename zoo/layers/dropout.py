@@ -13,7 +13,8 @@ class Dropout(eqx.Module, Stochastic):
     """Zero each value with probability `rate`, and scale the others to keep the mean.
 
     It is the identity until `zoo.model.with_dropout` gives it a key, as the trainer does for each
-    example. The key fixes the mask, so every call with one key and shape drops the same entries.
+    example. The key fixes the mask, so every call with one key and shape drops the same entries:
+    a loop over `step` needs a new key for each position, which `zoo.scan_masked` provides.
 
     Args:
         rate: The probability, at least 0 and less than 1.

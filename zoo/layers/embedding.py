@@ -4,6 +4,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from zoo._inputs import take_rows
 from zoo.layers.gates import Linear, random_weight, with_constant
 from zoo.ops import project
 
@@ -14,7 +15,7 @@ class TiedEmbedding(eqx.Module):
     """One vector for each token, which both stands for it and scores it as an output.
 
     The entries start with deviation `1/√width`, which gives the logits of a normalised state a
-    deviation of 1.
+    deviation of 1. `Stack` keeps the input's own logit from standing out.
     """
 
     weight: Float[Array, "vocabulary width"]
@@ -40,5 +41,5 @@ def embed(embedding: Linear | TiedEmbedding, xs: Inputs) -> Float[Array, "time w
 def _rows(
     table: Float[ArrayLike, "vocabulary width"], ids: Int[Array, " time"]
 ) -> Float[Array, "time width"]:
-    rows = jnp.asarray(table).at[ids].get(mode="fill", wrap_negative_indices=False)  # NaN outside
+    rows = take_rows(table, ids)
     return rows if rows.dtype.itemsize >= 4 else rows.astype(jnp.float32)

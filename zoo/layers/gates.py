@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from zoo._typing import typed
 from zoo.errors import require_choice, require_positive
-from zoo.hooks import Foldable
+from zoo.hooks import Foldable, fold
 from zoo.ops import project
 
 GateKind: TypeAlias = Literal["none", "bilinear", "glu", "mlp"]
@@ -74,6 +74,8 @@ class BilinearGate(_TwoBranches):
     if TYPE_CHECKING:  # Static checkers do not see an inherited `__init__`.
         __init__ = _TwoBranches.__init__
 
+    after = _TwoBranches.after
+
     @typed
     def __call__(
         self, x: Float[ArrayLike, "*batch {self.gate.shape[1]}"]
@@ -86,6 +88,8 @@ class GLU(_TwoBranches):
 
     if TYPE_CHECKING:
         __init__ = _TwoBranches.__init__
+
+    after = _TwoBranches.after
 
     @typed
     def __call__(
@@ -110,9 +114,10 @@ class MLPGate(eqx.Module, Foldable):
     def __call__(self, x: Float[ArrayLike, "*batch in"]) -> Float[Array, "*batch out"]:
         return self.second(jax.nn.gelu(self.first(x)))
 
-    def after(self, matrix: Float[Array, "in raw"]) -> "MLPGate":
+    def after(self, matrix: Float[Array, "in raw"]) -> "MLPGate | None":
         """The gate `x ↦ self(matrix @ x)`."""
-        return eqx.tree_at(lambda mlp: mlp.first, self, self.first.after(matrix))
+        first = fold(self.first, matrix)
+        return None if first is None else eqx.tree_at(lambda mlp: mlp.first, self, first)
 
 
 class SideGate(eqx.Module):

@@ -23,21 +23,29 @@ NEAR_ZERO = 1e-6
 """Where a range of `A` that starts at 0 does so here, since `A` is kept as a logarithm."""
 
 
-def head_size(width: int, heads: int) -> int:
-    """`width / heads`, which must be whole."""
-    require_positive(hidden_size=width, heads=heads)
-    if width % heads:
-        raise ZooError(f"heads must divide the width, got {heads} heads and width {width}.")
-    return width // heads
+def head_size(width: int, heads: int, expand: int = 1) -> int:
+    """`expand * width / heads`, which must be whole."""
+    require_positive(hidden_size=width, heads=heads, expand=expand)
+    if expand * width % heads:
+        times = f" times expand ({expand})" if expand > 1 else ""
+        raise ZooError(f"heads must divide the width{times}, got {heads} heads and width {width}.")
+    return expand * width // heads
+
+
+def blockwise(
+    weight: Float[Array, "blocks size size"], xs: Float[Array, "time inner"]
+) -> Float[Array, "time inner"]:
+    """A block-diagonal linear map."""
+    blocks = xs.reshape(len(xs), len(weight), -1)
+    return jnp.einsum("boi,tbi->tbo", weight, blocks).reshape(xs.shape)
 
 
 def state_shape(
     width: int, heads: int, state_size: int | None, expand: int
 ) -> tuple[int, int, int]:
     """The number of heads, and the sizes of each one's keys and values."""
-    require_positive(hidden_size=width, state_size=state_size, expand=expand)
-    value_size = head_size(expand * width, heads)
-    return heads, state_size or head_size(width, heads), value_size
+    require_positive(state_size=state_size)
+    return heads, state_size or head_size(width, heads), head_size(width, heads, expand)
 
 
 def make_qkv(

@@ -72,7 +72,7 @@ class LRULayer(SequenceModel, Spectral):
     def scan(
         self, state: Float[Array, "2 hidden"], xs: Float[Array, "time width"]
     ) -> tuple[Float[Array, "2 hidden"], Float[Array, "time width"]]:
-        radius, phase = decay_from(self.nu), jnp.exp(self.theta.astype(xs.dtype))
+        radius, phase = decay_from(self.nu), jnp.exp(self.theta)
         decay = (radius * jnp.cos(phase), radius * jnp.sin(phase))
         gamma = jnp.exp(self.log_gamma)[:, None]
         inputs = (project(xs, gamma * self.b_real), project(xs, gamma * self.b_imag))
@@ -110,7 +110,7 @@ def lru_layer(
     state_size: int | None = None,
     r_min: float = 0.0,
     r_max: float = 1.0,
-    max_phase: float = 6.28,
+    max_phase: float = 0.1,
 ) -> LRUBlock:
     """The linear recurrent unit, followed by a GELU and a GLU (Orvieto et al. 2023).
 
@@ -118,8 +118,7 @@ def lru_layer(
         state_size: The number of complex modes; the width by default.
         r_min: The smallest initial modulus of λ.
         r_max: The largest initial modulus of λ.
-        max_phase: The largest initial phase of λ. The model `lru` has 0.1, which suits in-context
-            regression.
+        max_phase: The largest initial phase of λ. With 2π, in-context regression stalls.
     """
     require_positive(state_size=state_size)
     key, *gate_keys = jax.random.split(key, 3)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.errors import ZooError, require_choice, require_positive
-from zoo.hooks import Foldable
+from zoo.hooks import Foldable, fold
 from zoo.layers.conv import CausalConv
 from zoo.layers.gates import Linear
 from zoo.layers.uniform import uniform_conv, uniform_linear
@@ -98,9 +98,11 @@ class MambaLayer(SequenceModel, Foldable):
     def in_size(self) -> int:
         return self.to_inner.weight.shape[1]
 
-    def after(self, matrix: Float[Array, "width raw"]) -> "MambaLayer":
+    def after(self, matrix: Float[Array, "width raw"]) -> "MambaLayer | None":
         """The layer that reads `x` as this one reads `matrix @ x`."""
-        folded = (self.to_inner.after(matrix), self.to_side.after(matrix))
+        folded = (fold(self.to_inner, matrix), fold(self.to_side, matrix))
+        if any(linear is None for linear in folded):
+            return None
         return eqx.tree_at(lambda layer: (layer.to_inner, layer.to_side), self, folded)
 
     def init_state(self) -> State:

@@ -24,6 +24,13 @@ def _turned(x: Float[Array, "*batch keys"], angles: Float[Array, "*#batch pairs"
     return jnp.concatenate([pairs.reshape(*x.shape[:-1], end), x[..., end:]], -1)
 
 
+def _running_angles(steps: Float[Array, "time heads pairs"]) -> Float[Array, "time heads pairs"]:
+    """The running sum, less whole turns. Those go before it is taken, so it keeps its digits."""
+    turns = jnp.round(jnp.cumsum(steps, 0) / (2 * jnp.pi))
+    new_turns = jnp.diff(turns, axis=0, prepend=jnp.zeros_like(turns[:1]))
+    return jnp.cumsum(steps - 2 * jnp.pi * new_turns, 0)
+
+
 class Mamba3Layer(HeadLayer):
     """Mamba-3: a rotating state, written by the trapezoid rule (Lahoti et al. 2026).
 
@@ -90,7 +97,7 @@ class Mamba3Layer(HeadLayer):
         step, a, share = jnp.split(self.to_scalars(xs)[..., None], 3, axis=1)
         delta, share = softplus(step + self.dt_bias[None, :, None]), sigmoid(share)
         log_decay = -delta * jnp.maximum(jnp.where(a < 0, 1 / (1 + abs(a)), 1 + a), 1e-4)
-        angles = jnp.cumsum(delta * jnp.pi * jnp.tanh(self.to_angles(xs))[:, None], 0)
+        angles = _running_angles(delta * jnp.pi * jnp.tanh(self.to_angles(xs))[:, None])
         q, k = self.norms[0](q) + self.biases[:1], self.norms[1](k) + self.biases[1:]
         q, turned = _turned(q, angles), _turned(k, angles)
         # Both shares of a pair are written a position late, and the newest pair is read apart.

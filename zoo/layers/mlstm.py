@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.errors import require_positive
 from zoo.layers.conv import CausalConv
-from zoo.layers.heads import head_size
+from zoo.layers.heads import blockwise, head_size
 from zoo.layers.norm import HeadNorm
 from zoo.layers.uniform import uniform_conv
 from zoo.model import SequenceModel, State, recurrent_field
@@ -19,14 +19,6 @@ from zoo.ops import each_head, project
 def small_weight(key: PRNGKeyArray, width: int, *shape: int) -> Float[Array, "..."]:
     """Gaussian with variance `2 / (5 width)`, as xLSTM's maps start."""
     return jax.random.normal(key, shape) * (0.4 / width) ** 0.5
-
-
-def blockwise(
-    weight: Float[Array, "blocks size size"], xs: Float[Array, "time inner"]
-) -> Float[Array, "time inner"]:
-    """A block-diagonal map."""
-    blocks = xs.reshape(len(xs), len(weight), -1)
-    return jnp.einsum("boi,tbi->tbo", weight, blocks).reshape(xs.shape)
 
 
 class MLSTMLayer(SequenceModel):
@@ -40,6 +32,8 @@ class MLSTMLayer(SequenceModel):
         heads: The number of heads.
         expand: The number of inner channels per unit of width.
         conv_size: How many positions the convolution ahead of queries and keys sees.
+        multiple_of: The number of inner channels is rounded up to a multiple of this. Queries, keys
+            and values read blocks of 4 channels, or of 2 or 1 where 4 does not divide that number.
     """
 
     to_inner: Float[Array, "2 inner width"]
@@ -52,10 +46,18 @@ class MLSTMLayer(SequenceModel):
     to_out: Float[Array, "width inner"]
 
     def __init__(
-        self, width: int, *, key: PRNGKeyArray, heads: int = 2, expand: int = 2, conv_size: int = 4
+        self,
+        width: int,
+        *,
+        key: PRNGKeyArray,
+        heads: int = 2,
+        expand: int = 2,
+        conv_size: int = 4,
+        multiple_of: int = 4,
     ) -> None:
-        require_positive(width=width, expand=expand)
-        head_size(inner := expand * width, heads)
+        require_positive(multiple_of=multiple_of)
+        inner = heads * head_size(width, heads, expand)
+        inner += -inner % math.lcm(multiple_of, heads)
         size, keys = math.gcd(inner, 4), jax.random.split(key, 5)
         self.to_inner = small_weight(keys[0], width, 2, inner, width)
         self.conv = uniform_conv(inner, conv_size, key=keys[1], use_bias=True)
@@ -98,6 +100,9 @@ class MLSTMLayer(SequenceModel):
         k = k * jnp.exp(i - m)[..., None] * k.shape[2] ** -0.5
         v = jnp.pad(v, [(0, 0), (0, 0), (0, 1)], constant_values=1)
         matrices, ys = each_head(q, k, v, state[1], log_decay=log_decay[..., None])
-        hs = ys[..., :-1] / (jnp.maximum(abs(ys[..., -1]), jnp.exp(-m)) + 1e-6)[..., None]
+        # The denominator's floor is `exp(-m)`. Where that could overflow, the fraction is reduced.
+        low = jnp.minimum(m, 0)[..., None]
+        ys, floor = ys * jnp.exp(low), jnp.exp(low - m[..., None])
+        hs = ys[..., :-1] / (jnp.maximum(abs(ys[..., -1:]), floor) + 1e-6 * jnp.exp(low))
         ys = (self.norm(hs) + self.skip[None] * c) * silu(side)
         return (window, matrices, last), project(ys, self.to_out)

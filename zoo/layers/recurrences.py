@@ -12,8 +12,7 @@ from zoo.ops import cell_scan, linear_recurrence
 
 
 def decay_from(nu: Float[Array, " hidden"]) -> Float[Array, " hidden"]:
-    """`exp(-exp(ν))` in at least float32. The cap keeps the gradient finite where it is 0."""
-    nu = nu if nu.dtype == np.float64 else nu.astype(jnp.float32)
+    """`exp(-exp(ν))`. The cap keeps the gradient finite where it is 0."""
     return jnp.exp(-jnp.exp(jnp.minimum(nu, 20.0)))
 
 

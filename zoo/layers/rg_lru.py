@@ -5,12 +5,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from zoo.errors import require_positive
 from zoo.layers.conv import CausalConv
 from zoo.layers.gates import Linear, random_weight
-from zoo.layers.heads import head_size
+from zoo.layers.heads import blockwise, head_size
 from zoo.model import SequenceModel, State, recurrent_field
-from zoo.ops import linear_recurrence, project
+from zoo.ops import linear_recurrence
 
 _POWER = 8.0
 
@@ -82,8 +81,7 @@ class BlockDiagonal(eqx.Module):
         self.bias = jnp.zeros(width)
 
     def __call__(self, xs: Float[Array, "time width"]) -> Float[Array, "time width"]:
-        parts = zip(jnp.split(xs, len(self.weight), axis=1), self.weight, strict=True)
-        return jnp.concatenate([project(x, w) for x, w in parts], axis=1) + self.bias[None]
+        return blockwise(self.weight, xs) + self.bias[None]
 
 
 class GriffinBlock(SequenceModel):
@@ -147,5 +145,5 @@ def rg_lru_layer(
         expand: The number of recurrent units per unit of width.
         conv_size: How many positions the short convolution sees.
     """
-    require_positive(width=width, expand=expand)
+    head_size(width, heads, expand)
     return GriffinBlock(width, expand * width, key=key, heads=heads, conv_size=conv_size)

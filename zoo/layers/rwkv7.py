@@ -5,7 +5,6 @@ import math
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.nn import sigmoid
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -41,6 +40,7 @@ class RWKV7Layer(SequenceModel):
     Args:
         heads: The number of heads.
         rank: That of the maps to `w`, `a` and `g`; a quarter of the width by default.
+        negative: Erase twice as much, so that an eigenvalue can reach -1 (Grazzi et al. 2025).
     """
 
     shift: Float[Array, "streams width"] = recurrent_field()
@@ -54,27 +54,34 @@ class RWKV7Layer(SequenceModel):
     bonus: Float[Array, "heads size"] = recurrent_field()
     norm: HeadNorm
     to_out: Linear
+    negative: bool = eqx.field(static=True)
 
     def __init__(
-        self, width: int, *, key: PRNGKeyArray, heads: int = 2, rank: int | None = None
+        self,
+        width: int,
+        *,
+        key: PRNGKeyArray,
+        heads: int = 2,
+        rank: int | None = None,
+        negative: bool = False,
     ) -> None:
         require_positive(rank=rank)
         size, rank = head_size(width, heads), rank or math.ceil(width / 4)
         keys, gain = jax.random.split(key, 6), 0.1 * max(1.0, rank / width) ** 0.5
-        across, within = np.linspace(0, 1, width), np.tile(np.linspace(-1, 1, size), heads)
+        across, within = jnp.linspace(0, 1, width), jnp.tile(jnp.linspace(-1, 1, size), heads)
         zigzag = within * abs(within)
-        self.shift = jnp.asarray([1 - (np.arange(width) / width) ** p for p in _SHIFT_POWERS])
+        self.shift = jnp.stack([1 - (jnp.arange(width) / width) ** p for p in _SHIFT_POWERS])
         self.to_rkv = tuple(
             _orthogonal(width, width, g, keys[i]) for i, g in enumerate((1.0, 0.1, 1.0))
         )
         self.down = tuple(_zero(width, rank, key) for _ in "wag")
         self.up = tuple(_orthogonal(rank, width, gain, key) for key in keys[3:])
-        self.w_bias = jnp.asarray(-5.5 + 6 * across + 2.5 * zigzag)
-        self.a_bias = jnp.asarray(-0.39 + 0.4 * across + 0.3 * zigzag)
-        self.erase_scale = jnp.asarray(0.76 - 0.1 * across)
+        self.w_bias = -5.5 + 6 * across + 2.5 * zigzag
+        self.a_bias = -0.39 + 0.4 * across + 0.3 * zigzag
+        self.erase_scale = 0.76 - 0.1 * across
         self.write_share, self.bonus = 1.02 * jnp.ones(width), -0.04 * jnp.ones((heads, size))
         self.norm = HeadNorm(width, eps=size * NORM_EPS, scale=0.5**0.7, use_bias=True)
-        self.to_out = _zero(width, width, key)
+        self.to_out, self.negative = _zero(width, width, key), negative
 
     @property
     def in_size(self) -> int:
@@ -99,7 +106,7 @@ class RWKV7Layer(SequenceModel):
             x.reshape(-1, *self.bonus.shape) for x in (r, k, v, log_w, a, kappa)
         )
         # The op erases after it decays, so the key that reads undoes `w`, which is above 1/2.
-        erase = (kappa := unit(kappa)) * jnp.exp(-log_w), a * kappa
+        erase = (kappa := unit(kappa)) * jnp.exp(-log_w), (2 * a if self.negative else a) * kappa
         matrices, ys = each_head(r, k, v, state[1], log_decay=log_w, erase=erase)
         bonus = (r * self.bonus[None] * k).sum(-1, keepdims=True) * v
         return (xs[-1:], matrices), self.to_out(g * (self.norm(ys) + merge_heads(bonus)))

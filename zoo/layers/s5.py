@@ -19,8 +19,6 @@ MAX_MODES = 2048
 
 def hippo_frequencies(modes: int) -> Float[np.ndarray, " modes"]:
     """The positive imaginary parts of HiPPO-N's eigenvalues. Their real parts are all -1/2."""
-    if modes > MAX_MODES:
-        raise ZooError(f"state_size must be at most {MAX_MODES}, got {modes}.")
     roots = np.sqrt(np.arange(2 * modes) + 0.5)
     lower = np.tril(np.outer(roots, roots), -1)
     return np.linalg.eigvalsh(1j * (lower - lower.T))[modes:]
@@ -56,10 +54,15 @@ class S5Layer(SequenceModel, Spectral):
         require_positive(width=width, state_size=modes, dt_min=dt_min, blocks=blocks)
         if modes % blocks:
             raise ZooError(f"blocks must divide state_size, got {blocks} and {modes}.")
+        if modes > MAX_MODES * blocks:
+            raise ZooError(
+                f"state_size must be at most {MAX_MODES * blocks}, which is {MAX_MODES} for each "
+                f"HiPPO block, got {modes}."
+            )
         if dt_max < dt_min:
             raise ZooError(f"dt_min must be at most dt_max, got {dt_min} and {dt_max}.")
         keys = jax.random.split(key, 4)
-        self.omega = jnp.asarray(np.tile(hippo_frequencies(modes // blocks), blocks))
+        self.omega = jnp.tile(hippo_frequencies(modes // blocks), blocks)
         self.nu = jnp.full_like(self.omega, math.log(0.5))
         low, high = math.log(dt_min), math.log(dt_max)
         self.log_dt = jax.random.uniform(keys[0], (modes,), minval=low, maxval=high)
@@ -82,8 +85,7 @@ class S5Layer(SequenceModel, Spectral):
     def scan(
         self, state: Float[Array, "2 modes"], xs: Float[Array, "time width"]
     ) -> tuple[Float[Array, "2 modes"], Float[Array, "time width"]]:
-        nu, omega, log_dt = (x.astype(xs.dtype) for x in (self.nu, self.omega, self.log_dt))
-        rate, dt = jax.lax.complex(-jnp.exp(nu), omega), jnp.exp(log_dt)
+        rate, dt = jax.lax.complex(-jnp.exp(self.nu), self.omega), jnp.exp(self.log_dt)
         exponent = jax.lax.complex(rate.real * dt, rate.imag * dt)
         decay, gain = jnp.exp(exponent), (jnp.expm1(exponent) / rate)[:, None]
         b_real = gain.real * self.b_real - gain.imag * self.b_imag

@@ -3,12 +3,11 @@
 import jax
 import jax.numpy as jnp
 from jax.nn import log_sigmoid, sigmoid, silu
-from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.layers.conv import CausalConv, require_conv_size
-from zoo.layers.heads import head_size
-from zoo.layers.mlstm import blockwise, small_weight
+from zoo.layers.heads import blockwise, head_size
+from zoo.layers.mlstm import small_weight
 from zoo.layers.norm import HeadNorm
 from zoo.layers.uniform import uniform_conv
 from zoo.model import SequenceModel, State, recurrent_field
@@ -17,9 +16,11 @@ from zoo.ops.cell import Arrays, cell_scan
 
 def _slstm(state: Arrays, x: Arrays, h: Arrays) -> Arrays:
     (_, c, n, m), (i, f, z, o) = state, (a + b for a, b in zip(x, h, strict=True))
-    past = jnp.where(n == 0, -jnp.inf, log_sigmoid(f) + m)  # `n` is 0 only at the start.
-    m = jnp.maximum(past, i)
-    keep, write = jnp.exp(past - m), jnp.exp(i - m)
+    past = log_sigmoid(f) + m
+    # `n` is 0 at the start, where the sums have no largest weight yet, and then at least 1. The cap
+    # binds only there, and keeps `keep * 0` at 0.
+    m = jnp.where(n < 0.5, i, jnp.maximum(past, i))
+    keep, write = jnp.exp(jnp.minimum(past - m, 40.0)), jnp.exp(i - m)
     c, n = keep * c + write * jnp.tanh(z), keep * n + write
     return sigmoid(o) * c / n, c, n, m
 
@@ -52,7 +53,7 @@ class SLSTMLayer(SequenceModel):
         )
         self.input_weight = small_weight(key, width, 4, heads, size, size)
         self.hidden_weight = jnp.zeros((4, heads, size, size))
-        forget = 5 - 12 * jnp.linspace(0.0, 1.0, size) ** 0.3
+        forget = jnp.linspace(3.0, 6.0, size)
         self.bias = jnp.zeros((4, width)).at[1].set(jnp.tile(forget, heads))
         self.norm = HeadNorm(width)
 
@@ -74,6 +75,8 @@ class SLSTMLayer(SequenceModel):
             mixed = silu(mixed)
         gates = zip(self.input_weight, (mixed, mixed, xs, xs), self.bias, strict=True)
         inputs = tuple(blockwise(weight, x) + bias[None] for weight, x, bias in gates)
-        hidden = jnp.stack([block_diag(*blocks) for blocks in self.hidden_weight])
+        same_head = jnp.eye(self.hidden_weight.shape[1], dtype=bool)[None, :, None, :, None]
+        hidden = jnp.where(same_head, self.hidden_weight[:, :, :, None], 0)
+        hidden = hidden.reshape(4, self.in_size, self.in_size)
         cell, hs = cell_scan(_slstm, hidden, inputs, state[1])
         return (window, cell), self.norm(hs.reshape(len(xs), *self.hidden_weight.shape[1:3]))

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from zoo._inputs import take_rows
 from zoo.errors import ZooError, require_positive
-from zoo.hooks import Foldable, Gathering, Layered, Selecting
+from zoo.hooks import Foldable, Gathering, Layered, Selecting, fold
 from zoo.layers.backbone import Backbone, preset, with_help
 from zoo.layers.dropout import Dropout
 from zoo.layers.embedding import Inputs, TiedEmbedding, embed
@@ -42,10 +43,8 @@ class GatedLayer(SequenceModel, Foldable):
 
     def after(self, matrix: Float[Array, "in raw"]) -> "GatedLayer | None":
         """The layer that reads `x` as this one reads `matrix @ x`, if its parts allow one."""
-        first = self.input_gate or self.recurrence
-        if isinstance(self.output_gate, SideGate) or not isinstance(first, Foldable):
-            return None
-        if (folded := first.after(matrix)) is None:
+        folded = fold(self.input_gate or self.recurrence, matrix)
+        if folded is None or isinstance(self.output_gate, SideGate):
             return None
         return eqx.tree_at(lambda layer: layer.input_gate or layer.recurrence, self, folded)
 
@@ -152,6 +151,11 @@ class Stack(SequenceModel, Gathering, Layered, Selecting):
         self.norm = norm()
         if options["tie"]:
             self.embedding, self.readout = TiedEmbedding(in_size, width, key=embedding_key), None
+            if self.norm:
+                # A state that is still close to its token's vector would give that token a logit
+                # of √width. Under alternating signs, the terms of that product cancel.
+                signs = self.norm.scale.at[1::2].set(-1)
+                self.norm = eqx.tree_at(lambda norm: norm.scale, self.norm, signs)
         else:
             self.embedding = Linear(in_size + 1, width, key=embedding_key)
             self.readout = Linear(width, out_size, key=readout_key, use_bias=True)
@@ -184,8 +188,8 @@ class Stack(SequenceModel, Gathering, Layered, Selecting):
         if type(last.layer.recurrence) is FeedForward and others:
             # An MLP reads each position alone, so it can run on the chosen ones.
             hs = self._through(others, state[:-1], xs)[1]
-            return self._read_out(last.scan(state[-1], hs[positions])[1])
-        return self._read_out(self._through(self.blocks, state, xs)[1][positions])
+            return self._read_out(last.scan(state[-1], take_rows(hs, positions))[1])
+        return self._read_out(take_rows(self._through(self.blocks, state, xs)[1], positions))
 
     def layer_names(self) -> list[str]:
         mixes = [type(block.layer.recurrence) is not FeedForward for block in self.blocks]
@@ -225,7 +229,7 @@ class Stack(SequenceModel, Gathering, Layered, Selecting):
             return None
         if matrix.shape[1] >= matrix.shape[0] or len(xs) == 1:
             return None
-        return first.layer.after(matrix.astype(xs.dtype))
+        return fold(first.layer, matrix) if type(first) is Block else None
 
 
 # A subclass that spells out some options in its own signature inherits their help from here.

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from zoo._inputs import take_rows
 from zoo.errors import ZooError, require_choice, require_positive
 from zoo.hooks import Gathering, Prunable, Selecting, Shrinkable
 from zoo.layers.backbone import Layout, preset, width_of
@@ -124,7 +125,7 @@ class GatedRNN(SequenceModel, Prunable, Shrinkable, Gathering, Selecting):
     ) -> Float[Array, "scored out"]:
         if self.readout is None:
             return cast(Stack, self.body).scan_at(state, xs, positions)
-        return self.readout(self.body.scan(state, with_constant(xs))[1][positions])
+        return self.readout(take_rows(self.body.scan(state, with_constant(xs))[1], positions))
 
     def weights(self) -> GatedWeights | None:
         """The weights in float64, if this is one diagonal layer with bilinear or side gates."""

@@ -46,5 +46,6 @@ def _conjugate_gradients(apply: Callable[[Vectors], Vectors], right: Vectors) ->
         kept = jnp.where(error > enough, dot(residual, residual) / error, 0)
         return count + 1, x + step * direction, residual, residual + kept * direction
 
-    start = (jnp.zeros((), int), 0 * right, right, right)
+    # A count made from `right` lies on the same mesh.
+    start = (jnp.zeros_like(right, int).sum(), 0 * right, right, right)
     return scale * jax.lax.while_loop(unfinished, improve, start)[1]

@@ -1,9 +1,13 @@
 """A short causal convolution, with one kernel for each channel."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from zoo.ops.dispatch import run_op
+
+# Up to this many taps are written out, and fuse. More would take long to trace and to compile.
+_UNROLLED = 64
 
 
 def causal_conv(
@@ -20,6 +24,15 @@ def causal_conv(
 def _reference(kernel: Array, bias: Array | None, window: Array, xs: Array) -> tuple[Array]:
     history = jnp.concatenate([window, xs])
     ys = jnp.zeros_like(xs) if bias is None else bias[None]
-    for offset, tap in enumerate(kernel):
-        ys = ys + tap[None] * history[offset : offset + len(xs)]
-    return (ys,)
+    if len(kernel) <= _UNROLLED:
+        for offset, tap in enumerate(kernel):
+            ys = ys + tap[None] * history[offset : offset + len(xs)]
+        return (ys,)
+
+    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+    def add(ys: Array, tap: tuple[Array, Array]) -> tuple[Array, None]:
+        offset, weights = tap
+        return ys + weights[None] * jax.lax.dynamic_slice_in_dim(history, offset, len(xs)), None
+
+    ys = ys + kernel[-1:] * history[len(window) :]
+    return (jax.lax.scan(add, ys, (jnp.arange(len(window)), kernel[:-1]))[0],)

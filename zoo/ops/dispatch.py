@@ -95,7 +95,9 @@ def run_op(
 
 def _kernel_for(op: str, arguments: Arguments) -> Kernel | None:
     arrays = [x for x in arguments if x is not None]
-    if not jax.sharding.get_abstract_mesh().empty or any(x.dtype != jnp.float32 for x in arrays):
+    if not jax.sharding.get_abstract_mesh().empty:
+        return None
+    if any(x.dtype != jnp.float32 or x.size == 0 for x in arrays):
         return None
     tables: Any = map(_load, _chosen.value)
     found = (table[op] for table in tables if op in table)

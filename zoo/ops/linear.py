@@ -37,8 +37,8 @@ def linear_recurrence(
         method: The algorithm; `"auto"` chooses by platform and length.
 
     Returns:
-        The final state and all states. With constant decay the first does not depend on the
-        second, so a caller that drops the second pays for no scan.
+        The final state and all states. With constant decay and up to 256 positions the first does
+        not depend on the second, so a caller that drops the second pays for no scan.
     """
     decay, inputs = jnp.asarray(decay), jnp.asarray(inputs)
     state = jnp.zeros(inputs.shape[1:], inputs.dtype) if state is None else jnp.asarray(state)
@@ -67,13 +67,18 @@ def _run(a: Parts, u: Parts, h: Parts, method: ScanMethod) -> tuple[Parts, Parts
             f"argument 'decay' must have shape {h[0].shape} or {u[0].shape}, but has {a[0].shape}."
         )
     method, constant = requested_method(method), a[0].shape == h[0].shape
+    if len(u[0]) == 0:
+        return h, u
     if len(u[0]) == 1:
         h = _advance(a if constant else _take(a, 0), _take(u, 0), h)
         return h, _take(h, None)
     fixed, varying = (a, ()) if constant else ((), a)
     inputs = (*_pair(varying), *_pair(u), *_pair(h))
     states = tuple(run_op("linear_recurrence", _reference, _pair(fixed), inputs, method))
-    return _weighted_sum(a, u, h) if constant else _take(states, -1), states
+    # The rounding error of a power grows with its exponent, faster than that of the scan.
+    if constant and len(u[0]) <= CHUNK:
+        return _weighted_sum(a, u, h), states
+    return _take(states, -1), states
 
 
 def _pair(x: Parts) -> tuple[Array | None, ...]:

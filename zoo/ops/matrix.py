@@ -11,7 +11,7 @@ from zoo._typing import typed
 from zoo.errors import ZooError
 from zoo.ops.dispatch import run_op
 from zoo.ops.method import ScanMethod
-from zoo.ops.triangle import solve_unit_lower
+from zoo.ops.triangle import lower_times, solve_unit_lower
 
 # A decay per channel costs a chunk-by-chunk array for every channel, so its chunks are shorter.
 _CHUNK, _CHANNEL_CHUNK = 32, 8
@@ -93,7 +93,7 @@ Sequences = tuple[Array, Array, Array, Array | None, Array | None, tuple[Array, 
 
 def _one_head(state: Array, sequences: Sequences, method: ScanMethod) -> tuple[Array, Array]:
     length, log_decay = len(sequences[0]), sequences[3]
-    if method == "sequential" or length == 1:
+    if method == "sequential" or length <= 1:
         return jax.lax.scan(_step, state, sequences)
     per_channel = log_decay is not None and log_decay.shape[1] > 1
     count = -(-length // (_CHANNEL_CHUNK if per_channel else _CHUNK))
@@ -129,7 +129,7 @@ def _chunk(state: Array, chunk: Sequences) -> tuple[Array, Array]:
     if log_decay is None:
         total, since_start, until_end = None, 1.0, 1.0
     else:
-        total = causal.astype(log_decay.dtype) @ log_decay
+        total = lower_times(causal.astype(log_decay.dtype), log_decay)
         since_start, until_end = jnp.exp(total), jnp.exp(total[-1:] - total)
     scores = partial(_decayed_scores, key=key, total=total, causal=causal)
     if beta is not None:
@@ -138,7 +138,7 @@ def _chunk(state: Array, chunk: Sequences) -> tuple[Array, Array]:
             beta[:, None] * jnp.tril(scores(key), -1),
             beta[:, None] * (value - (key * since_start) @ state),
         )
-    outputs = (query * since_start) @ state + scores(query) @ value
+    outputs = (query * since_start) @ state + lower_times(scores(query), value)
     kept = state if total is None else jnp.exp(total[-1])[:, None] * state
     following = kept + (key * until_end).T @ value
     if erase is None:
@@ -146,10 +146,9 @@ def _chunk(state: Array, chunk: Sequences) -> tuple[Array, Array]:
     # Erasing is a second write, under the key `b`, of minus what `a` reads. That depends on the
     # earlier erasures just as the delta rule's writes do.
     a, b = erase
-    read = solve_unit_lower(
-        jnp.tril(scores(a, key=b), -1), (a * since_start) @ state + jnp.tril(scores(a), -1) @ value
-    )
-    return following - (b * until_end).T @ read, outputs - scores(query, key=b) @ read
+    unerased = (a * since_start) @ state + lower_times(jnp.tril(scores(a), -1), value)
+    read = solve_unit_lower(jnp.tril(scores(a, key=b), -1), unerased)
+    return following - (b * until_end).T @ read, outputs - lower_times(scores(query, key=b), read)
 
 
 def _decayed_scores(reader: Array, key: Array, total: Array | None, causal: Array) -> Array:
@@ -158,5 +157,5 @@ def _decayed_scores(reader: Array, key: Array, total: Array | None, causal: Arra
         return jnp.where(causal, reader @ key.T, 0)
     decay = jnp.exp(jnp.where(causal[..., None], total[:, None] - total[None], -jnp.inf))
     if total.shape[1] == 1:
-        return reader @ key.T * decay[..., 0]
-    return (reader[:, None] * key[None] * decay).sum(-1)
+        return jnp.where(causal, reader @ key.T * decay[..., 0], 0)
+    return jnp.where(causal, (reader[:, None] * key[None] * decay).sum(-1), 0)

@@ -69,6 +69,8 @@ def _reference(
 
     length = len(inputs)
     sequences = (delta * inputs, delta, b, c)
+    if length == 0:
+        return state, inputs
     if method == "associative" or (method == "sequential" and length <= 64):
         return run(state, sequences)
     # A padded position has Δ = 0, which leaves the state as it is.

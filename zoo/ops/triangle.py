@@ -1,8 +1,9 @@
-"""Unit lower-triangular systems, solved with matrix products alone.
+"""Lower-triangular products and systems, in which no row can spoil an earlier one.
 
 JAX's own solver calls LAPACK on a CPU, and jaxlib 0.10 deadlocks when as many batched calls run at
-once as it has threads. Every intermediate here is a part of the inverse. The powers in a Neumann
-series, by contrast, outgrow float32 even where the inverse is small.
+once as it has threads. So systems are solved with matrix products alone. Every intermediate is a
+part of the inverse. The powers in a Neumann series, by contrast, outgrow float32 even where the
+inverse is small.
 """
 
 from typing import Any
@@ -15,12 +16,25 @@ from jaxtyping import Array, Float
 from zoo.ops.method import current_platform
 
 
+def lower_times(
+    lower: Float[Array, "size size"], right: Float[Array, "size columns"], precision: Any = None
+) -> Float[Array, "size columns"]:
+    """`lower @ right`, where `lower` is zero above its diagonal.
+
+    In a plain product those zeros would carry a NaN or an infinity in `right` to earlier rows.
+    """
+    finite, rows = jnp.isfinite(right), jnp.arange(len(right))[:, None]
+    spoiled = rows >= jnp.where(finite, len(right), rows).min(0, keepdims=True)
+    product = jnp.matmul(lower, jnp.where(finite, right, 0), precision=precision)
+    return product + jnp.where(spoiled, jnp.nan, 0)
+
+
 @jax.custom_jvp
 def solve_unit_lower(
     lower: Float[Array, "size size"], right: Float[Array, "size columns"]
 ) -> Float[Array, "size columns"]:
     """`(I + lower)⁻¹ right`, where `lower` is zero on and above its diagonal."""
-    return _times(_inverse(lower), right)
+    return lower_times(_inverse(lower), right, "highest")
 
 
 @solve_unit_lower.defjvp
@@ -28,7 +42,7 @@ def _solve_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     """One inverse serves the solution, its tangent and, transposed, the gradient."""
     (lower, right), (lower_dot, right_dot) = primals, tangents
     inverse = _inverse(lower)
-    solution = _times(inverse, right)
+    solution = lower_times(inverse, right, "highest")
     return solution, _times(inverse, right_dot - _times(lower_dot, solution))
 
 
@@ -62,5 +76,6 @@ def _by_blocks(lower: Float[Array, "size size"]) -> Float[Array, "size size"]:
     inverse = jnp.eye(len(lower), dtype=lower.dtype) - jnp.where(apart == 1, lower, 0)
     for level in range(1, (len(lower) - 1).bit_length()):
         corners = jnp.where(apart >> level == 1, lower, 0)
-        inverse = inverse - _times(inverse, _times(corners, inverse))
+        below = lower_times(corners, inverse, "highest")
+        inverse = inverse - lower_times(inverse, below, "highest")
     return inverse

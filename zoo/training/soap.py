@@ -30,6 +30,10 @@ def scale_by_soap(
 ) -> optax.GradientTransformationExtraArgs:
     """The SOAP direction. Arrays of more than two axes count as matrices over their last axis.
 
+    The first gradient only sets the eigenbases, and its update is zero, as in the authors' code. In
+    its own eigenbases a matrix is diagonal, and Adam would scale the rounding errors off the
+    diagonal up to full steps.
+
     `update` takes the number of earlier updates as `count`. Were it part of the state, `vmap`
     over seeds would batch it and so compute the eigenbases at every step.
     """
@@ -49,7 +53,7 @@ def scale_by_soap(
             None if left is None else b2 * left + (1 - b2) * (g @ g.T),
             None if right is None else b2 * right + (1 - b2) * (g.T @ g),
         )
-        return m._replace(first=b1 * m.first + (1 - b1) * g, covariances=covariances)
+        return m._replace(covariances=covariances)
 
     def update(
         updates: PyTree, state: Any, params: PyTree = None, *, count: Int[Array, ""], **_: Any
@@ -71,11 +75,13 @@ def scale_by_soap(
         correction = jnp.sqrt(1 - b2**time) / (1 - b1**time)
 
         def step(m: _Moments, g: Array) -> tuple[Array, _Moments]:
+            g = jnp.where(count == 0, 0, g)
+            first = b1 * m.first + (1 - b1) * g
             second = b2 * m.second + (1 - b2) * jnp.square(_rotate(g, *m.bases))
-            ratio = correction * _rotate(m.first, *m.bases) / (jnp.sqrt(second) + eps)
+            ratio = correction * _rotate(first, *m.bases) / (jnp.sqrt(second) + eps)
             # Just after a refresh the two moments can disagree; in a fixed basis this never binds.
             direction = _rotate(ratio.clip(-3, 3), *jax.tree.map(jnp.transpose, m.bases))
-            return direction, m._replace(second=second)
+            return direction, m._replace(first=first, second=second)
 
         directions = {}
         for name, g in grads.items():
