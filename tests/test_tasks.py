@@ -162,6 +162,7 @@ def test_mqar_layout_and_gaps():
     np.testing.assert_allclose(batch.weights.mean(0)[2::2], weights / weights.sum(), atol=0.02)
 
 
+@pytest.mark.slow
 def test_least_squares_error_is_the_number_of_missing_examples():
     task, batch = sample("icl-functions", 4096, points=8)
     errors = np.square(
@@ -175,6 +176,7 @@ def test_least_squares_error_is_the_number_of_missing_examples():
 @pytest.mark.parametrize(
     ("function", "variance"), [("linear", 5), ("noisy", 6), ("sparse", 3), ("relu", 5), ("tree", 1)]
 )
+@pytest.mark.slow
 def test_function_classes(function, variance):
     _, batch = sample("icl-functions", 2048, function=function, points=8)
     ys = batch.targets[:, ::2, 0]

@@ -31,6 +31,7 @@ class TokenTask(zoo.Task):
         return jnp.where((tokens >= self.answers.start) & (tokens < self.answers.stop), tokens, -1)
 
     def training_defaults(self) -> dict[str, dict[str, float]]:
+        # At a higher learning rate, softmax attention never gets past guessing among the values.
         return {"general": {"steps": 3000, "batch_size": 32, "lr": 1.5e-3}}
 
     def baselines(self) -> dict[str, Predictor]:

@@ -34,6 +34,9 @@ class SelectiveCopy(TokenTask):
         self.in_size = self.out_size = vocab_size
         self.answers, self.length, self.scored_suffix = range(vocab_size - 2), length, tokens
 
+    def training_defaults(self) -> dict[str, dict[str, float]]:
+        return {"general": super().training_defaults()["general"] | {"lr": 1e-2}}
+
     def sample_ids(self, key: PRNGKeyArray) -> zoo.Example:
         content_key, place_key = jax.random.split(key)
         count, blank = self.scored_suffix, len(self.answers)
