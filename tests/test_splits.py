@@ -95,11 +95,11 @@ class Noise(RunningSum):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error:.*repeat training")
-def test_few_sequences_without_a_split_get_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="held-out examples repeat training ones"):
-        zoo.train(Leaky, Noise, steps=5, out=tmp_path / "a")
-    zoo.train(Leaky, RunningSum, steps=5, out=tmp_path / "b")
+@pytest.mark.slow
+def test_a_task_with_few_sequences_is_scored_beside_the_share_that_training_drew(tmp_path):
+    for task, share in ((Noise, 1), (RunningSum, 0)):
+        (seed,) = zoo.train(Leaky, task, steps=10, out=tmp_path / task.__name__).seeds
+        assert seed.repeated == share
 
 
 def test_more_scored_positions_than_declared_are_refused():
@@ -246,7 +246,8 @@ def test_the_data_file_is_part_of_a_runs_identity(cli, monkeypatch):
     Path("a.txt").write_bytes(Path("a.txt").read_bytes()[::-1])
     assert cli("sweep", *job, "--dry-run", "--json").out != planned
     monkeypatch.chdir("run")
-    assert "a.txt changed" in cli("eval", ".").err
+    changed = cli("eval", ".")
+    assert changed.status == 2 and "a.txt changed" in changed.err
     refused = cli("train", *job)
     assert refused.status == 2 and "a.txt" in refused.err and not Path("runs").exists()
 

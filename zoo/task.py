@@ -180,7 +180,8 @@ class Task(eqx.Module):
     def training_defaults(self) -> Mapping[str, Mapping[str, Any]]:
         """For the recipes `general` and `paper`, the fields of `Stage` that this task changes.
 
-        They hold for every model, so comparisons stay fair.
+        They hold for every model, so comparisons stay fair. An entry `caching` changes `general`
+        further for a model whose whole state is a cache, as that of softmax attention is.
         """
         return {}
 

@@ -104,3 +104,8 @@ class MultiQueryRecall(TokenTask):
         tokens = tokens.at[shown].set(pairs.ravel(), mode="drop").at[places].set(keys, mode="drop")
         targets = blank.at[places].set(values, mode="drop")
         return self._example(tokens, targets, targets > 0)
+
+    def training_defaults(self) -> dict[str, dict[str, float]]:
+        # Each kind of model stays at guessing among the values under the other's learning rate.
+        usual = super().training_defaults()["general"]
+        return {"general": usual | {"lr": 1.5e-2}, "caching": {"lr": usual["lr"]}}

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 from jaxtyping import PRNGKeyArray
 
 from zoo.api.session import describe_run
-from zoo.api.stored import diverged, is_last, newest_checkpoint, open_job, started_seeds
+from zoo.api.stored import failed, is_last, newest_checkpoint, open_job, started_seeds
 from zoo.data_file import DataFile
 from zoo.errors import ZooError
-from zoo.model import parameter_count
 from zoo.options import settings
 from zoo.registry import Factory
 from zoo.runs.directory import RunDirectory
 from zoo.task import Task, is_finite
+from zoo.training.assessment import assess, position_scores
 from zoo.training.devices import memory_limit, select_devices
 from zoo.training.identity import entry_to_json
 from zoo.training.job import Footprint, Job
@@ -26,7 +26,6 @@ from zoo.training.storage import (
     restore_model,
 )
 from zoo.training.vetting import check_for_scoring
-from zoo.training.workers import final_scores, position_scores
 from zoo.values import positive_count
 
 MAX_SETTINGS = 256
@@ -52,7 +51,7 @@ def evaluate(
     began, run = time.monotonic(), RunDirectory(run_dir)
     record = run.read()
     devices = select_devices(device)
-    job, memory = open_job(record, Code(model, task, layer)), memory_limit(devices[0])
+    job, memory = open_job(run, Code(model, task, layer)), memory_limit(devices[0])
     job = replace(job, eval_size=positive_count("eval_size", eval_size) or job.eval_size)
     points = scored_settings(job, task_options or {}, Footprint(**record["footprint"]), memory)
     ended = {entry["seed"]: entry["step"] for entry in record["result"]["seeds"]}
@@ -60,7 +59,7 @@ def evaluate(
 
     def one(seed: int) -> list[SeedResult]:
         """The seed under each setting."""
-        if entry := diverged(record, seed):
+        if entry := failed(record, seed):
             return [SeedResult(**entry)] * len(points)
         checkpoint = newest_checkpoint(run, record, seed)
         network, step = restore_model(points[0].job, checkpoint), checkpoint.record["step"]
@@ -71,25 +70,22 @@ def evaluate(
                 f"Train the rest again with: {run.resume_command()}"
             )
         status = "done" if is_last(record, checkpoint) else "unfinished"
-        rest = (
-            parameter_count(network),
-            network,
-            error,
-            checkpoint.record.get("best", {}).get("step"),
-        )
-        results = []
-        for (_, own, _), curves in zip(points, positions, strict=True):
+        best_step, results = checkpoint.record.get("best", {}).get("step"), []
+        trained_on = job.build_task(seed)
+        for (options, own, _), curves in zip(points, positions, strict=True):
 
             def report(share: float) -> None:
                 if progress:
                     share = (len(results) + share) / len(points)
                     progress(Status(run.path, step, job.recipe.steps, seed, step, scored=share))
 
-            built = own.build_task(seed)
-            scores, validation, others = final_scores(own, network, built, seed, report)
-            if curve := position_scores(own, network, built, seed):
-                curves[str(seed)] = curve
-            results.append(SeedResult(seed, status, step, scores, others, validation, *rest))
+            built = own.build_task(seed) if options else trained_on
+            result = assess(own, network, built, seed, step, report, trained_on)
+            if result.status == "done":
+                result = replace(result, status=status, error=error, best_step=best_step)
+                if curve := position_scores(own, network, built, seed):
+                    curves[str(seed)] = curve
+            results.append(result)
         return results
 
     with job.settings(devices[0]):

@@ -5,10 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from zoo.errors import ZooError, require_positive
+from zoo.hooks import Caching, parts
+from zoo.model import state_size
 from zoo.ops import ScanMethod
 from zoo.options import option_key
 from zoo.recipe import SECOND_ORDER, Recipe, special_recipes
 from zoo.registry import MODELS, OPTIMIZERS, OURS, TASKS, Factory
+from zoo.training.building import blame
 from zoo.training.job import Job
 from zoo.training.recipes import choose_recipe
 from zoo.training.validation import Target
@@ -66,7 +69,15 @@ def plan(
         else []
     )
     given = None if optimizer is None else OPTIMIZERS.get(optimizer)
-    chosen = choose_recipe(recipe, job.task_outline, special, changed, optimizer=given, **overrides)
+    chosen = choose_recipe(
+        recipe,
+        job.task_outline,
+        special,
+        changed,
+        optimizer=given,
+        only_caches=lambda: _only_caches(job),
+        **overrides,
+    )
     names = {stage.optimizer for stage in chosen.stages} - {SECOND_ORDER}
     optimizers = {name: given or OPTIMIZERS.get(name) for name in sorted(names)}
     if chosen.model_options:
@@ -77,6 +88,13 @@ def plan(
     return replace(
         job, recipe=chosen, optimizers={k: v for k, v in optimizers.items() if v.package != OURS}
     )
+
+
+def _only_caches(job: Job) -> bool:
+    model = job.outline()[0]
+    caches = parts(model, Caching)
+    with blame(str(job.model)):
+        return bool(caches) and state_size(model, 1) == sum(cache.held(1) for cache in caches)
 
 
 def with_layer(

@@ -141,7 +141,7 @@ class Session:
         done = sum(steps if s in self.results else p.step for s, p in self.latest.items())
         common = (self.directory.path, done, steps * len(self.job.seeds))
         if progress is None:
-            return self.listener(Status(*common))
+            return self.listener(Status(*common, summary=self.job.task_outline.summary()))
         seed, history = progress.seed, progress.history
         if self.writer_class:
             if seed not in self.writers:

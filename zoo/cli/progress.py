@@ -82,6 +82,8 @@ def training_progress() -> Iterator[Callable[["Status"], None]]:
     def show(status: "Status") -> None:
         nonlocal first
         if status.seed is None:
+            if status.summary and first is None:
+                note(status.summary)
             note(
                 f"Training into {status.run_dir}" + (f" at rate {status.lr:g}" if status.lr else "")
             )

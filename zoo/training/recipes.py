@@ -1,6 +1,6 @@
 """Choosing a run's recipe from its name, the task's defaults, the model's own and overrides."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -42,6 +42,7 @@ def choose_recipe(
     optimizer: Entry | None = None,
     lr: Any = None,
     weight_decay: Any = None,
+    only_caches: Callable[[], bool] = lambda: False,
 ) -> Recipe:
     """The named recipe, with the user's overrides.
 
@@ -53,6 +54,7 @@ def choose_recipe(
         task: The task, or its shapes.
         special: The model's own recipes for this task.
         changed: The model's options that are not at their defaults.
+        only_caches: Says whether the model's whole state is a cache, if the task asks.
     """
     changes = {
         name: convert(name, value, kind)
@@ -74,7 +76,7 @@ def choose_recipe(
         changes["optimizer"] = optimizer.name
     if not isinstance(recipe, Recipe):
         require_choice("recipe", name := str(recipe).strip().lower(), RECIPES)
-        recipe = Recipe(name, (_usual_stage(name, task, optimizer),))
+        recipe = Recipe(name, (_usual_stage(name, task, optimizer, only_caches),))
         for own in special:
             fits = own.free is None or set(changed) <= set(own.free)
             if own.recipe.name == name and fits and not (optimizer and own.recipe.stages):
@@ -88,9 +90,12 @@ def choose_recipe(
     return replace(recipe, stages=tuple(stages))
 
 
-def _usual_stage(name: str, task: Task, optimizer: Entry | None) -> Stage:
+def _usual_stage(name: str, task: Task, optimizer: Entry | None, only_caches: Callable[[], bool]) -> Stage:
     name = "general" if name == "fast" else name
-    stage = _with_settings(_STAGES[name], task.training_defaults().get(name, {}))
+    defaults = task.training_defaults()
+    stage = _with_settings(_STAGES[name], defaults.get(name, {}))
+    if name == "general" and "caching" in defaults and only_caches():
+        stage = _with_settings(stage, defaults["caching"])
     if name == "general" and optimizer and optimizer.name != stage.optimizer:
         return replace(stage, lr=Optimizer.of(optimizer.factory).lr)
     return stage

@@ -88,6 +88,7 @@ class Status:
     `done` and `total` count the steps of all seeds; `step` and `loss` are those of `seed`.
     While that seed is being scored, `scored` is the share of that which is done.
     `validation` holds its latest validation scores, and `lr` the rate that a search is trying.
+    Before the first step, `summary` says what the task has read of a user's data.
     """
 
     run_dir: Path
@@ -99,6 +100,7 @@ class Status:
     scored: float | None = None
     validation: dict[str, float | None] = field(default_factory=dict)
     lr: float | None = None
+    summary: str | None = None
 
 
 def failure(seed: Mapping[str, Any]) -> str | None:
