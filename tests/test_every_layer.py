@@ -3,7 +3,6 @@
 import re
 import sys
 import tracemalloc
-from contextlib import suppress
 
 import jax
 import jax.numpy as jnp
@@ -68,7 +67,14 @@ def test_one_call_on_100_000_positions_equals_pieces(name):
     assert_close(*both(layer, xs), 1e-4)
 
 
-@every_layer("gated-deltanet", "mamba", "lstm")
+ON_KERNELS = [
+    *("lstm", "mamba", "linear-attention", "gla", "deltanet", "gated-deltanet", "deltaproduct"),
+    *("kda", "mamba2", "mamba3", "mesa", "mlstm", "rwkv7"),
+]
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the kernels are for CPUs")
+@pytest.mark.parametrize("name", tiered(ON_KERNELS, quick=["gated-deltanet", "mamba", "lstm"]))
 def test_on_the_kernels_a_later_nan_spoils_no_output_and_pieces_equal_one_call(name):
     pytest.importorskip("zoo_kernels")
     layer, xs = random_layer(name, np.float32), np.tile(1 + XS[:50], (2000, 1))
@@ -79,9 +85,9 @@ def test_on_the_kernels_a_later_nan_spoils_no_output_and_pieces_equal_one_call(n
         return layer(xs), pieces[1].reshape(xs.shape)
 
     with ops.kernels("native"):
-        if "zoo_kernel" not in str(jax.make_jaxpr(lambda layer: layer(XS[:2]))(layer)):
-            pytest.skip("no kernel serves this layer")
-        whole, pieces = jax.device_get(jax.jit(both)(layer, xs))
+        lowered = jax.jit(both).lower(layer, xs)
+    assert "zoo_kernels" in lowered.as_text()
+    whole, pieces = jax.device_get(lowered.compile()(layer, xs))
     assert_close(whole[:-3], pieces[:-3], 1e-4)
     assert_close(whole[:9], oracles.run(layer, xs[:9]), 1e-4)
     assert np.isnan(whole[-3:]).all()
@@ -108,9 +114,7 @@ def test_absurd_sizes_cost_nothing_until_arrays_are_made(name):
     sizes = [n for n, option in options.items() if option.type in (int, int | None)]
     tracemalloc.start()
     try:
-        for large in (["hidden_size"], sizes, ["hidden_size", *sizes]):
-            with suppress(zoo.ZooError):
-                blank("stack", pattern=name, layers=1, **dict.fromkeys(large, 10**7))
+        blank("stack", pattern=name, layers=1, **dict.fromkeys(["hidden_size", *sizes], 10**7))
         assert tracemalloc.get_traced_memory()[1] < 4 * 10**7
     finally:
         tracemalloc.stop()

@@ -71,6 +71,7 @@ def test_kernels_that_are_missing_or_broken(cli, monkeypatch):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the kernels are for CPUs")
+@pytest.mark.slow
 def test_a_native_run_is_recorded_equals_the_reference_and_resumes_without(cli, monkeypatch):
     pytest.importorskip("zoo_kernels")
     job = ("train", "--layer", "mamba+gated-deltanet+lstm", "-m", "layers=3", "-m", "hidden_size=6")

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
-from support import BUILT_IN, KEY, Leaky, assert_close, on_jax, random_model, small
+from support import BUILT_IN, KEY, Leaky, assert_close, on_jax, random_model, small, tiered
 
 import zoo
 from zoo.layers import GLU, LRULayer, MLPGate
@@ -23,7 +23,14 @@ VARIANTS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "options"), [(n, {}) for n in BUILT_IN] + VARIANTS)
+# These have equations that no layer in test_layers.py has.
+OWN_EQUATIONS = ("gated-rnn", "linear-attention", "lru-inout", "rg-lru", "gated-deltanet")
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    tiered([(n, {}) for n in BUILT_IN] + VARIANTS, quick=[(n, {}) for n in OWN_EQUATIONS]),
+)
 def test_values_and_gradients_match_a_numpy_loop(x64, name, options):
     model, rng = random_model(name, **options), np.random.default_rng(2)
     direction = jax.tree.map(lambda w: rng.normal(size=w.shape), model)
@@ -51,7 +58,7 @@ def test_values_and_gradients_match_a_numpy_loop(x64, name, options):
     np.testing.assert_allclose([np.vdot(tangent, weights), backward], wanted, rtol=1e-5)
 
 
-@every_model
+@pytest.mark.parametrize("name", tiered(BUILT_IN, quick=["gated-rnn", "lstm", "transformer"]))
 def test_streaming_padding_and_resets(x64, name):
     model, pads = random_model(name), np.array([[1000.0] * 3, [np.nan] * 3])
     scan = jax.jit(lambda model, xs: model.scan(model.init_state(), xs))
@@ -81,13 +88,16 @@ OWN_STRUCTURE = ("gated-rnn", "gated-rnn-side", "linear-attention", "lru-inout")
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=() if n in OWN_STRUCTURE else pytest.mark.exhaustive) for n in BUILT_IN],
+    [
+        pytest.param(n, marks=pytest.mark.slow if n in OWN_STRUCTURE else pytest.mark.exhaustive)
+        for n in BUILT_IN
+    ],
 )
 def test_keeps_the_contract(name):
     zoo.testing.check_model(name, **small(name))
 
 
-@pytest.mark.parametrize("split", [1, 2, 3, 12])
+@pytest.mark.parametrize("split", tiered([1, 2, 3, 12], quick=[2]))
 def test_mamba_carries_its_convolution_window(x64, split):
     model = random_model("mamba")
 
@@ -203,7 +213,9 @@ def test_a_transformer_sees_only_its_window(x64):
     assert_close(jax.jit(lambda model: model(XS[:8]))(windowed), np.array(wanted), 1e-10)
 
 
-@pytest.mark.parametrize("name", ["gru", "lstm", "gated-rnn-dense", "gated-rnn"])
+@pytest.mark.parametrize(
+    "name", tiered(["gru", "lstm", "gated-rnn-dense", "gated-rnn"], quick=["gated-rnn-dense"])
+)
 def test_the_order_of_transformations_changes_nothing(x64, name):
     """These models' ops have their own derivative rules."""
     model, xs = random_model(name), XS[:30].reshape(6, 5, 3)

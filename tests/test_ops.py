@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, on_jax
+from support import assert_close, on_jax, tiered
 
 import zoo
 from zoo import ops
@@ -86,7 +86,10 @@ def test_decays_of_zero_and_one(method, varying):
 @every_method
 @pytest.mark.parametrize(
     ("length", "varying", "is_complex"),
-    [(1, 0, 1), (1, 1, 0), (2, 0, 0), (3, 1, 1), (13, 0, 1), (63, 1, 0), (65, 0, 0)],
+    tiered(
+        [(1, 0, 1), (1, 1, 0), (2, 0, 0), (3, 1, 1), (13, 0, 1), (63, 1, 0), (65, 0, 0)],
+        quick=[(2, 0, 0), (3, 1, 1)],
+    ),
 )
 def test_linear_recurrence_matches_a_loop(x64, method, length, varying, is_complex):
     rng = np.random.default_rng(length)
@@ -192,6 +195,7 @@ def test_the_delta_rule_is_stable_when_one_key_repeats(either_inverse):
         assert_close(fast(q, k, v, np.full(64, beta)), np.array(wanted), 1e-4)
 
 
+@pytest.mark.slow
 def test_the_delta_rule_has_second_derivatives(x64, either_inverse):
     q, k, v, direction = on_jax(np.random.default_rng(0).uniform(-0.5, 0.5, (4, 37, 3)))
 
@@ -214,7 +218,7 @@ def test_a_later_nan_leaves_the_delta_rules_earlier_outputs(either_inverse):
         assert np.isnan(ys[5]).all() and np.isnan(ys[6:]).all() == (index > 0)
 
 
-@pytest.mark.parametrize("method", ["auto", *METHODS])
+@pytest.mark.parametrize("method", tiered(["auto", *METHODS], quick=["auto"]))
 def test_an_empty_sequence_leaves_the_state(method):
     def states_and_outputs(x, h):
         y, square = x[:, None], jnp.outer(h, h)
@@ -251,7 +255,7 @@ def test_the_final_state_of_a_long_memory_is_its_last_output():
     assert_close(final, states[-1], 1e-6)
 
 
-@every_method
+@pytest.mark.parametrize("method", tiered(METHODS, quick=["sequential"]))
 def test_no_op_calls_lapack(method):
     """jaxlib 0.10 deadlocks on batched LAPACK calls."""
 

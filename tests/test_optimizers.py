@@ -21,6 +21,7 @@ from zoo.training.storage import job_to_json
 SMALL = {"task_options": {"length": 4}, "eval_size": 256}
 
 
+@pytest.mark.slow
 def test_an_optax_transformation_is_applied_as_it_is(tmp_path):
     optimizer = optax.chain(optax.clip(0.5), optax.rmsprop(0.02))
     result = zoo.train(Leaky, RunningSum, optimizer=optimizer, steps=10, out=tmp_path, **SMALL)
@@ -45,6 +46,7 @@ def test_an_optax_transformation_is_applied_as_it_is(tmp_path):
     assert one == same != other
 
 
+@pytest.mark.slow
 def test_a_function_of_the_rate_gets_the_recipes_schedule_and_decay(cli):
     Path("mine.py").write_text("from optax import adamw")
     zoo.register_model("leaky", Leaky)
@@ -105,6 +107,7 @@ def test_muon_evens_out_the_singular_values_of_each_matrix():
     assert np.all(np.asarray(updates.nu) < 0)
 
 
+@pytest.mark.slow
 def test_muon_trains(tmp_path):
     with jax.numpy_rank_promotion("allow"):
         (seed,) = zoo.train(
@@ -128,6 +131,7 @@ def reservoir(field):
 
 
 @pytest.mark.filterwarnings("error:.*gets no gradient")
+@pytest.mark.slow
 def test_a_frozen_array_is_saved_but_never_changed_or_counted(tmp_path):
     settings = SMALL | {"optimizer": "adam", "weight_decay": 1e-4, "steps": 30}
     with pytest.warns(UserWarning, match=r"^mixing of .* gets no gradient.*frozen_field"):
@@ -143,6 +147,7 @@ def test_a_frozen_array_is_saved_but_never_changed_or_counted(tmp_path):
     assert (decayed.parameters, kept.parameters) == (10, 9)
 
 
+@pytest.mark.slow
 def test_dropout_acts_in_training_alone(tmp_path):
     def train(rate):
         options = {"hidden_size": 4, "layers": 1, "dropout": rate}

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import oracles
 import pytest
-from support import KEY, assert_close
+from support import KEY, assert_close, tiered
 
 import zoo
 from zoo.layers import Stack
@@ -29,8 +29,13 @@ def stored_cases():
             yield case | {"weights": weights, "inputs": file["inputs"], "outputs": outputs}
 
 
-@pytest.mark.parametrize("case", list(stored_cases()), ids=lambda case: case["name"])
-def test_a_key_builds_the_released_weights_and_function(case):
+CASES = {f"{case['name']}-{index}": case for index, case in enumerate(stored_cases())}
+QUICK = [name for name in CASES if name.startswith(("lru-inout-", "linear-attention-"))]
+
+
+@pytest.mark.parametrize("name", tiered(list(CASES), quick=QUICK))
+def test_a_key_builds_the_released_weights_and_function(name):
+    case = CASES[name]
     if ":" in case["name"]:
         pytest.importorskip(case["name"].split(":")[0])
     options = MODELS.get(case["name"]).options

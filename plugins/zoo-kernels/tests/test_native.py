@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close
+from support import assert_close, tiered
 
 from zoo import ops
 from zoo.ops.lstm import lstm_scan
@@ -112,13 +112,16 @@ LATER = [pytest.param(s, 1 + 7 * s % 50, s % 2, marks=pytest.mark.exhaustive) fo
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize(("seed", "time", "extreme"), [(0, 1, 0), (1, 37, 0), (2, 16, 1), *LATER])
+@pytest.mark.parametrize(
+    ("seed", "time", "extreme"),
+    [*tiered([(0, 1, 0), (1, 37, 0), (2, 16, 1)], quick=[(1, 37, 0)]), *LATER],
+)
 def test_values_and_gradients_from_a_carried_state(name, seed, time, extreme):
     function, (weights, inputs) = made(name, seed, time, extreme)
     agree(with_gradients(jax.vmap(function, (None, 0))), (weights, stacked(inputs, 1 + 3 * seed)))
 
 
-@pytest.mark.parametrize("name", ["lstm", "selective", "erase"])
+@pytest.mark.parametrize("name", tiered(["lstm", "selective", "erase"], quick=["selective"]))
 def test_nested_vmap_over_seeds_with_their_own_weights(name):
     function, (weights, inputs) = made(name, 3, 5)
     batched = jax.vmap(jax.vmap(function, (None, 0)), (None, 1))
@@ -126,6 +129,7 @@ def test_nested_vmap_over_seeds_with_their_own_weights(name):
 
 
 @pytest.mark.parametrize("name", ["lstm", "selective", "key-delta"])
+@pytest.mark.slow
 def test_forward_mode_second_derivatives_and_gradients_by_example(name):
     function, arguments = made(name, 4, 3)
 

@@ -10,6 +10,7 @@ HERE, COMPILER = Path(__file__).parent, os.environ.get("CXX", "c++")
 
 
 @pytest.mark.skipif(not shutil.which(COMPILER), reason="there is no C++ compiler")
+@pytest.mark.slow
 def test_both_builds_agree_and_run_clean_under_address_sanitizer(tmp_path):
     compiler = [COMPILER, "-std=c++17", "-Og", "-fsanitize=address"]
     kernels = HERE.parent / "src" / "kernels.cc"
