@@ -249,14 +249,16 @@ def test_a_recipe_does_not_depend_on_how_the_model_or_task_is_spelled():
     ("pattern", "lr"), [("attention", 1.5e-3), ("mamba2", 1.5e-2), ("mamba2+attention", 1.5e-2)]
 )
 def test_attention_alone_has_a_learning_rate_of_its_own_on_mqar(pattern, lr):
-    assert plan("stack", "mqar", model_options={"pattern": pattern}).lr == lr
+    assert plan("stack", "mqar", model_options={"pattern": pattern, "heads": 3}).lr == lr
 
 
 @pytest.mark.slow
 def test_mamba2_learns_mqar_at_the_default_learning_rate(tmp_path):
     small = {"vocab_size": 32, "length": 16, "pairs": 4}
     settings = {"steps": 1500, "stop_at": "accuracy=0.95", "eval_size": 2048, "out": tmp_path}
-    run = zoo.train("mamba2", "mqar", model_options={"hidden_size": 36}, task_options=small, **settings)
+    run = zoo.train(
+        "mamba2", "mqar", model_options={"hidden_size": 36}, task_options=small, **settings
+    )
     assert run.seeds[0].eval["accuracy"] > 0.9
 
 

@@ -1,6 +1,7 @@
 """From what a user asks for to a job."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -91,10 +92,14 @@ def plan(
 
 
 def _only_caches(job: Job) -> bool:
-    model = job.outline()[0]
-    caches = parts(model, Caching)
-    with blame(str(job.model)):
-        return bool(caches) and state_size(model, 1) == sum(cache.held(1) for cache in caches)
+    """Whether the model's whole state is a cache. A fault in it is for the checks to name."""
+    # A sweep may choose the width later, and any usual number of heads divides this one.
+    for width in ({}, {"hidden_size": 840}):
+        with suppress(ZooError), blame(str(job.model)):
+            model = replace(job, model_options=job.model_options | width).outline()[0]
+            caches = parts(model, Caching)
+            return bool(caches) and state_size(model, 1) == sum(cache.held(1) for cache in caches)
+    return False
 
 
 def with_layer(

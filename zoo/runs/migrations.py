@@ -5,7 +5,12 @@ from typing import Any
 # Options whose default is not what runs had before the option existed, with the value that they had.
 _LAYER_OPTIONS: dict[str, dict[str, Any]] = {"mlstm": {"multiple_of": 1}}
 _TASK_OPTIONS: dict[str, dict[str, Any]] = {
-    "arrays": {"inputs": "dtype", "targets": "dtype", "targets_per": "position", "overlap": "ignore"}
+    "arrays": {
+        "inputs": "dtype",
+        "targets": "dtype",
+        "targets_per": "position",
+        "overlap": "ignore",
+    }
 }
 
 _OURS = "gated-rnn-zoo"

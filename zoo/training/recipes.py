@@ -76,7 +76,11 @@ def choose_recipe(
         changes["optimizer"] = optimizer.name
     if not isinstance(recipe, Recipe):
         require_choice("recipe", name := str(recipe).strip().lower(), RECIPES)
-        recipe = Recipe(name, (_usual_stage(name, task, optimizer, only_caches),))
+        usual, defaults = "general" if name == "fast" else name, task.training_defaults()
+        settings = dict(defaults.get(usual, {}))
+        if usual == "general" and defaults.get("caching", {}).keys() - changes and only_caches():
+            settings |= defaults["caching"]
+        recipe = Recipe(name, (_usual_stage(usual, settings, optimizer),))
         for own in special:
             fits = own.free is None or set(changed) <= set(own.free)
             if own.recipe.name == name and fits and not (optimizer and own.recipe.stages):
@@ -90,12 +94,8 @@ def choose_recipe(
     return replace(recipe, stages=tuple(stages))
 
 
-def _usual_stage(name: str, task: Task, optimizer: Entry | None, only_caches: Callable[[], bool]) -> Stage:
-    name = "general" if name == "fast" else name
-    defaults = task.training_defaults()
-    stage = _with_settings(_STAGES[name], defaults.get(name, {}))
-    if name == "general" and "caching" in defaults and only_caches():
-        stage = _with_settings(stage, defaults["caching"])
+def _usual_stage(name: str, settings: Mapping[str, Any], optimizer: Entry | None) -> Stage:
+    stage = _with_settings(_STAGES[name], settings)
     if name == "general" and optimizer and optimizer.name != stage.optimizer:
         return replace(stage, lr=Optimizer.of(optimizer.factory).lr)
     return stage
