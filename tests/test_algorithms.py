@@ -11,6 +11,7 @@ from support import KEY, Leaky, RunningSum
 import zoo
 from zoo import analysis
 from zoo.analysis.batching import affordable, in_batches
+from zoo.training.lapack import unbatched_lapack
 
 REGRESSION = zoo.create_task("icl-regression", key=KEY)
 
@@ -87,7 +88,7 @@ class Ridge(zoo.SequenceModel):
 
 
 def rule_of(model, task=REGRESSION):
-    with zoo.training.lapack.unbatched_lapack():
+    with unbatched_lapack():
         return analysis.analyze(model, task, only=["algorithm"])
 
 

@@ -188,6 +188,7 @@ def wide(units, inputs=1):
     return GatedRNN.from_weights(weights)
 
 
+@pytest.mark.slow
 def test_past_their_limits_the_costly_analyses_decline(tiny_task):
     found = analysis.analyze(wide(170), tiny_task, only=["pruning"])
     assert found.pruned_hidden_units > 160 and found.hidden_units is None
