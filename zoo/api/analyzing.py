@@ -5,10 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from zoo.api.stored import diverged, newest_checkpoint, open_job, started_seeds
+from zoo.api.stored import failed, newest_checkpoint, open_job, started_seeds
 from zoo.registry import ANALYSES, Factory
 from zoo.runs.directory import RunDirectory, pattern_of, slug
 from zoo.training.batches import key_for
+from zoo.training.results import failure
 from zoo.training.storage import Code, restore_model
 
 
@@ -44,7 +45,7 @@ def analyze(
 
     run = RunDirectory(run_dir)
     record = run.read()
-    job, seeds = open_job(record, Code(model, task, layer)), started_seeds(run, record)
+    job, seeds = open_job(run, Code(model, task, layer)), started_seeds(run, record)
     names = [entry.name for entry in chosen(only)]
     folder = AnalysisFolder(run, out)
     stored = folder.read()
@@ -56,8 +57,8 @@ def analyze(
     images: dict[str, bytes] = {}
 
     def one(seed: int) -> dict[str, Any]:
-        if ended := diverged(record, seed):
-            found = analysis.Analysis(f"No verdict: the seed diverged at step {ended['step']}.")
+        if ended := failed(record, seed):
+            found = analysis.Analysis(f"No verdict: {failure(ended)}")
             origin = {"seed": seed, "step": ended["step"], "checkpoint": None}
             return origin | found.to_json() | {"figures": []}
         checkpoint = newest_checkpoint(run, record, seed)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from contextvars import copy_context
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,11 @@ from zoo.ranking.page import page
 from zoo.ranking.speed import Race
 from zoo.ranking.training import Course, analyse, train_suite
 from zoo.runs.directory import ANALYSIS_FILE, slug
-from zoo.runs.files import to_json, write_atomically
+from zoo.runs.files import adopt_outputs, check_outputs, to_json, write_outputs
 from zoo.training.devices import select_devices
 from zoo.values import MAX_INTEGER, convert
+
+_FILES = ("card.html", "card.json")
 
 
 @one_version()
@@ -55,6 +57,7 @@ def rank(
     device = select_devices("auto" if execution.get("cluster") else execution.get("device", "auto"))
     entrant = Entrant.of(layer, model_options or {})
     folder = Path(out or Path("runs", f"rank-{slug(entrant.short_name)}")).expanduser()
+    _check_folder(folder)
     # One card is of one version of the layer, however its file is edited meanwhile.
     with loading.pinned(), closing(Sweeper(folder, **execution)) as sweeper:
         entrant.check()
@@ -74,9 +77,17 @@ def rank(
         {s.name: _reading(opened[s.name], s.analysis) for s in suite.SKILLS if s.name in opened},
     )
     document = card.to_json() | {"page": str(folder / "card.html")}
-    write_atomically(folder / "card.html", page(card))
-    write_atomically(folder / "card.json", to_json(document, indent=2) + "\n")
+    write_outputs(folder, {"card.html": page(card), "card.json": to_json(document, indent=2) + "\n"})
     return document
+
+
+def _check_folder(folder: Path) -> None:
+    """Refuse one where the card would overwrite a user's file."""
+    # A card that has no ledger is known by its JSON.
+    with suppress(OSError, ValueError, TypeError):
+        if {"suite", "skills", "page"} <= set(json.loads((folder / "card.json").read_bytes())):
+            adopt_outputs(folder, _FILES)
+    check_outputs(folder, _FILES)
 
 
 def _curves(course: Course) -> list[tuple[float, ...]]:
@@ -87,4 +98,6 @@ def _curves(course: Course) -> list[tuple[float, ...]]:
 def _reading(run_dir: Path, name: str) -> Reading:
     (seed,) = json.loads((stored := run_dir / ANALYSIS_FILE).read_bytes())["seeds"]
     words = seed["words"].get(name) or seed["skipped"][name].capitalize()
-    return Reading(words, [stored.with_name(file) for file in seed["figures"]])
+    own = {slug(figure) for figure in seed["sources"][name]["figures"]}
+    files = [file for file in seed["figures"] if Path(file).stem.split("-", 2)[2] in own]
+    return Reading(words, [stored.with_name(file) for file in files])
