@@ -64,7 +64,8 @@ def undisturbed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sweep")
     (folder / "plugin.py").write_text(PLUGIN)
     (folder / "grid.toml").write_text(GRID)
-    where = {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(Path(__file__).parent)}}
+    path = filter(None, (str(Path(__file__).parent), os.environ.get("PYTHONPATH")))
+    where = {"cwd": folder, "env": os.environ | {"PYTHONPATH": os.pathsep.join(path)}}
     done = zoo_process("sweep", "grid.toml", "--out", "alone", **where)
     assert done.returncode == 0, done.stderr
     return folder, where

@@ -26,7 +26,7 @@ def finish(run, job, *_):
         os._exit(7)
     print("from the plugin")
 
-if "pytest" not in sys.modules:
+if "conftest" not in sys.modules:
     zoo.api.training._finish = finish
 """
 
@@ -44,7 +44,7 @@ def test_a_worker_lasts_until_it_fails_or_dies_and_takes_no_other_run_with_it(
     tmp_path, monkeypatch, capfd
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
     Path("plugin.py").write_text(PLUGIN)
     sweep = Sweep("plugin.py:Leaky", "plugin.py:RunningSum", seeds=4)
     with closing(Sweeper("out", workers=1)) as sweeper:
