@@ -1,6 +1,7 @@
 """A model that looks ahead, is not finite or is not the one that trained gets no score."""
 
 import json
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -80,7 +81,7 @@ def test_a_look_ahead_that_only_training_opens_has_no_score(cli, monkeypatch):
     last = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])
     assert last["validation_loss"] < 0.25  # No causal model is below 0.5.
     assert done.status == 1 and "later input after training" in done.err
-    assert "invalid at step 200" in done.out and "±" not in done.out
+    assert "invalid at step 200" in done.out and not re.search(r"\d ± \d", done.out)
     assert cli("eval", "run", *CODE).status == 1
 
 

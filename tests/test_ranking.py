@@ -148,6 +148,7 @@ def test_the_spread_reaches_down_to_a_rate_that_other_seeds_might_choose(lr, oth
     assert result(0.7, **search).spread is None
 
 
+@pytest.mark.slow
 def test_a_fresh_search_lands_within_the_spread_where_seeds_either_solve_or_fail():
     """The chances are near those of `lstm` on parity."""
     solving, random = (

@@ -11,9 +11,10 @@ import pytest
 from support import KEY, strict_json, tiered
 
 import zoo
+from zoo.training import Recipe, Stage
 from zoo.training.batches import draw_compact
 from zoo.training.compiling import run_once
-from zoo.training.examples import repeated_share
+from zoo.training.repeats import repeated_share, sequences
 from zoo.training.scoring import by_position, score
 
 ORDERS = {"Z2": 2, "Z60": 60, "S3": 6, "S4": 24, "A5": 60, "S5": 120}
@@ -166,8 +167,11 @@ def test_a_sequence_counts_once_and_only_if_it_is_right_throughout():
 
 def test_short_examples_do_not_make_the_long_ones_seem_memorised():
     options = {"group": "Z2", "scored": "last"}
-    varied, short = (sample("word-problem", length=n, **options)[1] for n in (40, 6))
-    assert repeated_share([varied], 64_000) < 0.3 and repeated_share([short], 64_000) > 0.99
+    recipe, shares = Recipe("own", (Stage("sgd", 1000, 64),)), []
+    for length in (40, 6):
+        task, batch = sample("word-problem", length=length, **options)
+        shares.append(repeated_share(map(hash, sequences(batch)), task, 0, recipe, 1000))
+    assert 0.1 < shares[0] < 0.35 and shares[1] == 1
 
 
 @pytest.mark.slow

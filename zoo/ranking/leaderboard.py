@@ -1,7 +1,7 @@
 """The shipped results as the tables of docs/leaderboard.md."""
 
 from zoo.ranking import suite
-from zoo.ranking.references import Row, in_skill
+from zoo.ranking.references import STALE, Row, in_skill
 from zoo.ranking.scores import SkillResult, solving
 from zoo.report.tables import Table
 
@@ -14,7 +14,8 @@ def redrawn(page: str, rows: list[Row]) -> str:
     before, rest = page.split(START)
     tables = "\n".join(table.markdown() for table in (_scores(rows), _grades(rows)))
     machines = "; ".join(sorted({row.made["on"] for row in rows}))
-    drawn = f"{tables}\nMade on {machines}.\n\n{_FIGURE}"
+    stale = "".join(f"- `{label}`: {reason}.\n" for label, reason in STALE.items())
+    drawn = f"These rows are stale:\n\n{stale}\n{tables}\nMade on {machines}.\n\n{_FIGURE}"
     return f"{before}{START}\n{drawn}\n\n{END}{rest.split(END)[1]}"
 
 
@@ -36,7 +37,7 @@ def _scores(rows: list[Row]) -> Table:
     skills = [skill.name for skill in suite.SKILLS]
     lines = [
         [
-            row.label,
+            f"{row.label} (stale)" if row.label in STALE else row.label,
             *(cell(row, skill) for skill in skills),
             *(f"{x:,}" for x in (row.size.width, row.size.parameters, row.size.state_size)),
             f"{row.speed:g}",

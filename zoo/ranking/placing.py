@@ -77,7 +77,9 @@ def rank(
         {s.name: _reading(opened[s.name], s.analysis) for s in suite.SKILLS if s.name in opened},
     )
     document = card.to_json() | {"page": str(folder / "card.html")}
-    write_outputs(folder, {"card.html": page(card), "card.json": to_json(document, indent=2) + "\n"})
+    write_outputs(
+        folder, {"card.html": page(card), "card.json": to_json(document, indent=2) + "\n"}
+    )
     return document
 
 

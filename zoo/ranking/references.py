@@ -21,6 +21,13 @@ _BEYOND_THE_BUILT_IN: tuple[tuple[str, dict[str, Any]], ...] = (
     ("gated-deltanet+attention", {}),
 )
 
+STALE = {
+    "lru": "it was trained with `max_phase=6.28`",
+    "mlstm": "it was trained with `multiple_of=1`",
+    "slstm": "it was trained with another forget bias, under which its regression is far worse",
+}
+"""The rows whose layer has changed since, and how."""
+
 
 def label(name: str, options: Mapping[str, Any]) -> str:
     """A layer and its options, as the command line takes them."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-# Options whose default is not what runs had before the option existed, with the value that they had.
+# Options whose default is not what runs had before they existed, with the value that those had.
 _LAYER_OPTIONS: dict[str, dict[str, Any]] = {"mlstm": {"multiple_of": 1}}
 _TASK_OPTIONS: dict[str, dict[str, Any]] = {
     "arrays": {

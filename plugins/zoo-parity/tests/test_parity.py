@@ -1,4 +1,5 @@
 import jax
+import pytest
 
 import zoo
 
@@ -15,6 +16,7 @@ def test_the_target_flips_at_each_one():
         assert target == odd
 
 
+@pytest.mark.slow
 def test_a_gru_learns_it_and_carries_on_past_its_training_length(tmp_path):
     run = zoo.train("gru", "parity", model_options={"hidden_size": 8}, steps=600, out=tmp_path)
     longer = zoo.evaluate(run.run_dir, task_options={"length": 64})
