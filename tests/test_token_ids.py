@@ -177,3 +177,11 @@ def test_bad_ids_and_positions_are_named():
         outputs_at(model, IDS, np.array([7]))
     ys = jax.jit(lambda positions: outputs_at(model, IDS, positions))(np.array([-1, 6, 7]))
     assert np.isnan(ys).all(1).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("pattern", ["attention", "deltanet"])
+def test_a_traced_id_out_of_range_leaves_the_earlier_outputs(pattern):
+    model = random_model("stack", 5, 2, np.float32, pattern=pattern)
+    ys = np.asarray(jax.jit(lambda model, ids: model(ids))(model, np.array([*IDS, -1, 0])))
+    assert_close(ys[:7], oracles.run(model, ROWS), 1e-5)
+    assert np.isnan(ys[7:]).all()
