@@ -100,11 +100,22 @@ def without_dead_units(weights: GatedWeights, inputs: Inputs, tolerance: float) 
     weights = weights.with_outputs(
         _above(_rms(gated) * np.linalg.norm(weights.readout, axis=0), floor)
     )
-    outputs, effects = weights.outputs(inputs, states), []
-    for unit in range(len(weights.nu)):
-        silenced = states * (np.arange(len(weights.nu)) != unit)
-        effects.append(np.linalg.norm(_rms(weights.outputs(inputs, silenced) - outputs)))
-    return weights.with_hidden(_above(np.array(effects), floor))
+    return weights.with_hidden(_above(_effects_of_silencing(weights, inputs, states), floor))
+
+
+def _effects_of_silencing(
+    weights: GatedWeights, inputs: Inputs, states: States
+) -> Float[np.ndarray, " hidden"]:
+    """How far the output moves without each hidden unit, in which it is at most quadratic."""
+    gates = (_extend(inputs) if weights.side else states) @ weights.out_gate.T
+    values, squares = states @ weights.out_value.T, np.zeros(len(weights.nu))
+    for row in weights.readout:
+        slopes = (gates * row) @ weights.out_value
+        if not weights.side:
+            slopes += (values * row) @ weights.out_gate
+            slopes -= states * (row @ (weights.out_gate * weights.out_value))
+        squares += np.square(states * slopes).mean((0, 1))
+    return np.sqrt(squares)
 
 
 def _above(effects: Float[np.ndarray, " units"], floor: float) -> Int[np.ndarray, " kept"]:
