@@ -14,10 +14,13 @@ from zoo.report.collect import collect
 from zoo.training import rates
 
 JOB = ("--model", "leaky", "--task", "sum", "-t", "length=4")
+# For sweeps that are run twice: only code that is named by its file can be known again.
+PATHS = {"model": "support:Leaky", "task": "support:RunningSum"}
 
 
 @pytest.fixture(autouse=True)
-def names(own_registry):
+def names(own_registry, monkeypatch):
+    monkeypatch.setattr("zoo.experiments.grid.Point.is_portable", False)  # So no worker starts.
     zoo.register_model("leaky", Leaky)
     zoo.register_task("sum", RunningSum)
 
@@ -147,8 +150,7 @@ def test_the_search_keeps_every_trial_compiles_once_and_resumes(cli, traces):
 @pytest.mark.slow
 def test_a_sweep_searches_with_all_seeds_and_scores_at_several_settings(tmp_path):
     sweep = Sweep(
-        "leaky",
-        "sum",
+        *PATHS.values(),
         task_options={"length": 4},
         steps=20,
         seeds=2,
@@ -170,11 +172,11 @@ def test_a_sweep_searches_with_all_seeds_and_scores_at_several_settings(tmp_path
 
 @pytest.mark.slow
 def test_a_swept_run_that_was_trained_on_is_no_longer_that_sweeps(tmp_path):
-    sweep = Sweep("leaky", "sum", task_options={"length": 4}, steps=20)
+    sweep = Sweep(*PATHS.values(), task_options={"length": 4}, steps=20)
     (first,) = run_sweep(sweep, tmp_path)
-    zoo.resume(first.run_dir, steps=30)
+    zoo.resume(first.run_dir, steps=30, **PATHS)
     (again,) = run_sweep(sweep, tmp_path)
-    assert again.run_dir != first.run_dir and zoo.resume(again.run_dir).steps == 20
+    assert again.run_dir != first.run_dir and zoo.resume(again.run_dir, **PATHS).steps == 20
 
 
 @pytest.mark.slow

@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support import Leaky, RunningSum, strict_json, tiered
+from made_runs import make
+from support import Leaky, strict_json, tiered
 
 import zoo
 from zoo.experiments import Sweep, read_sweep, reproduce, run_sweep
@@ -26,7 +27,16 @@ hidden_size = [4, 8]
 r_max = 0.9
 """
 
-TWO_SEEDS = Sweep(Leaky, RunningSum, seeds=2, steps=5)
+# By path, since only code that is named by its file can be known again.
+MODEL, TASK = "support:Leaky", "support:RunningSum"
+TWO_SEEDS = Sweep(MODEL, TASK, seeds=2, steps=5)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def without_workers():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("zoo.experiments.grid.Point.is_portable", False)
+        yield
 
 
 def names(sweep):
@@ -83,7 +93,7 @@ def test_a_bad_grid_is_refused_before_anything_is_written(cli, tmp_path, old, ne
 
 @pytest.mark.slow
 def test_bad_options_for_scoring_are_refused_for_trained_runs_too(tmp_path):
-    run_sweep(sweep := Sweep(Leaky, "icl-regression", steps=2, optimizer="sgd"), tmp_path)
+    run_sweep(sweep := Sweep(MODEL, "icl-regression", steps=2, optimizer="sgd"), tmp_path)
     with pytest.raises(zoo.ZooError, match="but the model has"):
         run_sweep(replace(sweep, eval_options={"x_size": 4}), tmp_path)
 
@@ -99,8 +109,7 @@ def test_a_dry_run_at_a_matched_parameter_count(cli):
 
 @pytest.mark.slow
 def test_a_sweep_carries_on_past_a_failure_and_then_redoes_only_that(tmp_path, monkeypatch):
-    zoo.register_model("leaky", Leaky)
-    sweep, trained = Sweep("leaky", RunningSum, seeds=3, steps=5), []
+    sweep, trained = replace(TWO_SEEDS, seeds=3), []
     resume = zoo.api.resume
 
     def flaky(folder, **settings):
@@ -134,11 +143,10 @@ def test_reproduce_adds_a_model_without_rerunning_the_others(cli, monkeypatch):
     listed = strict_json(cli("reproduce", "--json").out)["experiments"]
     assert [row["name"] for row in listed] == list(EXPERIMENTS)
     assert set(experiment_sweeps("leaderboard")[0].models) == set(zoo.list_models()) - {"stack"}
-    zoo.register_model("leaky", Leaky)
     zoo.register_model(
         "mine", lambda *sizes, key, hidden_size=1: Leaky(*sizes, key=key, hidden_size=hidden_size)
     )
-    monkeypatch.setattr("zoo.experiments.reproducing._loadable_models", lambda: ["leaky"])
+    monkeypatch.setattr("zoo.experiments.reproducing._loadable_models", lambda: [MODEL])
     monkeypatch.setattr("zoo.report.writing.standard_figures", lambda _: {})
     board = EXPERIMENTS["leaderboard"]
     sweeps = (board.sweeps[0] | {"parameters": 30},)
@@ -146,7 +154,7 @@ def test_reproduce_adds_a_model_without_rerunning_the_others(cli, monkeypatch):
     command = ("reproduce", "leaderboard", "--steps", 5, "--seeds", 1)
     assert cli(*command).status == 0
     done = cli(*command, "--model", "mine")
-    assert "[1/1] done: mine-" in done.err and "mean rank" in done.out and "leaky" in done.out
+    assert "[1/1] done: mine-" in done.err and "mean rank" in done.out and MODEL in done.out
     assert Path("runs/leaderboard/report/leaderboard.pdf").read_bytes().startswith(b"%PDF")
     # At another budget, the experiment's table is of that budget, and the report of both.
     board, scores = reproduce("leaderboard", steps=6, seeds=1)[1].tables
@@ -298,12 +306,10 @@ def test_a_sweep_replaces_scores_and_findings_of_weights_that_are_not_the_final_
 
 
 @pytest.mark.parametrize("file", tiered(["run.json", "shifted.json"], quick=["run.json"]))
-def test_a_sweep_with_an_invalid_run_gives_the_cause_and_fails(cli, swept, file):
-    zoo.register_model("leaky", Leaky)
-    zoo.register_task("sum", RunningSum)
-    command = ("sweep", "--model", "leaky", "--task", "sum", "--steps", 5, "--out", "mine")
+def test_a_sweep_with_an_invalid_run_gives_the_cause_and_fails(cli, file):
+    command = ("sweep", "--model", MODEL, "--task", TASK, "--steps", 5, "--out", "mine")
     command += ("-e", "length=3") if file == "shifted.json" else ()
-    (run,) = run_sweep(Sweep("leaky", "sum", steps=5, eval_options={"length": "3"}), "mine")
+    (run,) = run_sweep(Sweep(MODEL, TASK, steps=5, eval_options={"length": "3"}), "mine")
     invalid = {"status": "invalid", "eval": {"loss": None}, "error": "it looks ahead."}
 
     def spoil(document):
@@ -311,13 +317,13 @@ def test_a_sweep_with_an_invalid_run_gives_the_cause_and_fails(cli, swept, file)
 
     edit_json(run.run_dir / file, spoil)
     # An earlier sweep's runs are in the report, and not in this sweep's JSON.
-    shutil.copytree(swept[1][1], "mine/other")
+    make(Path("mine/other"))
     done = cli(*command, "--json")
     assert done.status == 1 and f"{run.run_dir.name} is invalid: it looks ahead." in done.err
     result, page = strict_json(done.out), Path("mine/report/index.html").read_text()
     assert [(x["status"], x["error"]) for x in result["runs"]] == [("invalid", "it looks ahead.")]
-    assert "seed 0 invalid: it looks ahead." in page and "RunningSum" in page
-    assert all(group["task"].startswith("sum") for group in result["groups"])
+    assert "seed 0 invalid: it looks ahead." in page and "stack(mamba)" in page
+    assert {group["model"] for group in result["groups"]} == {MODEL}
 
 
 @pytest.mark.parametrize(
@@ -336,7 +342,7 @@ def test_a_sweep_refuses_a_users_file_before_it_trains(cli, command, name):
 
 def test_a_damaged_list_of_runs_is_written_anew(swept):
     (swept[0] / "sweep.json").write_text("")
-    run_sweep(TWO_SEEDS, swept[0], progress=pytest.fail)
+    assert [run.run_dir for run in run_sweep(TWO_SEEDS, swept[0])] == swept[1]
     assert len(json.loads((swept[0] / "sweep.json").read_text())["runs"]) == 2
 
 
