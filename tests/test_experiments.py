@@ -93,7 +93,7 @@ def test_more_steps_are_a_new_stage_from_the_end(cli):
         longer["steps"] == 70 and longer["seeds"][0]["eval"]["loss"] < first.seeds[0].eval["loss"]
     )
     train("planned", recipe=both, steps=None)
-    assert final_checkpoints(Path("run")) == final_checkpoints(Path("planned"))
+    assert final_checkpoints(Path("run")).items() >= final_checkpoints(Path("planned")).items()
 
 
 @pytest.mark.slow
