@@ -265,7 +265,6 @@ def test_only_a_cpu_worker_is_kept_to_one_thread():
         assert slot.variables.get("PJRT_NPROC") == {"cpu": "1", "gpu": None}[platform]
 
 
-@pytest.mark.xfail(strict=True, reason="Job.settings() resets the caller's default device")
 def test_the_parent_of_a_sweep_computes_on_the_cpu_whatever_jax_would_choose(tmp_path):
     seen = set()
 

@@ -11,6 +11,7 @@ from zoo.cli import flags
 from zoo.cli.display import print_json, print_table
 from zoo.cli.progress import working
 from zoo.errors import ZooError, require_choice
+from zoo.values import split_pattern
 
 if TYPE_CHECKING:
     from zoo.registry import Entry
@@ -62,7 +63,7 @@ def _subject(
 
     if name is None and layer is None:
         raise ZooError("name a model or a task, or a layer with --layer. See: zoo list")
-    if name is None and layer and "+" not in layer:
+    if name is None and layer and len(split_pattern(layer)) == 1:
         return LAYERS.get(layer), options
     source, options = with_layer(name, layer, options)
     return find(str(source)), options

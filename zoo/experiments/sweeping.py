@@ -14,6 +14,7 @@ from zoo.experiments.local import Pool
 from zoo.experiments.planning import Planned, Planner, SweptRun, check_manifest, write_manifest
 from zoo.experiments.slurm import Slurm
 from zoo.experiments.worker import Order
+from zoo.provenance import one_version, require_fresh_library
 from zoo.runs.directory import exclusive
 from zoo.training.devices import memory_limit, select_devices
 from zoo.training.identity import identity, without_rate
@@ -23,6 +24,7 @@ _ELSEWHERE = 2**40
 """The memory assumed of a cluster's nodes, which cannot be asked."""
 
 
+@one_version()
 def run_sweep(
     sweep: Sweep | Sequence[Sweep],
     out: str | Path,
@@ -82,6 +84,7 @@ class Sweeper:
             return self._run(grids, dry_run)
 
     def _run(self, grids: Sequence[Sweep], dry_run: bool) -> list[SweptRun]:
+        require_fresh_library()
         points = [point for grid in grids for point in expand(grid)]
         check_manifest(self.out)
         if self.cluster and not dry_run:

@@ -101,12 +101,12 @@ class Order:
     def _do(self, due: list[str], run: RunDirectory) -> None:
         from zoo import api
         from zoo.api.session import refuse_edited_code
-        from zoo.training.storage import Code, job_from_json
+        from zoo.training.storage import Code, stored_job
 
         code = {"model": self.model, "task": self.task, "layer": self.layer}
         if "train" in due:
             api.resume(run.path, device=self.device, optimizer=self.optimizer, **code)
-        refuse_edited_code(run, job_from_json(run.read(), Code(**code)))
+        refuse_edited_code(run, stored_job(run, Code(**code)))
         if "evaluate" in due:
             scored = api.evaluate(
                 run.path, task_options=self.eval_options, device=self.device, **code

@@ -78,7 +78,7 @@ class Job:
             jax.default_matmul_precision(self.precision),
             jax.enable_x64(False),
             jax.threefry_partitionable(True),
-            jax.default_device(device),
+            jax.default_device(device or jax.default_device.value),
             scan_method(self.scan),
             kernels(self.kernels),
             unbatched_lapack(),
