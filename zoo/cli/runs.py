@@ -130,7 +130,8 @@ def _draw_curve(result: "Result", out: Path | None) -> None:
     from zoo.report.curves import save_scored_curve
 
     trained = RunDirectory(result.run_dir).read()["task"]["options"]
-    path = out or result.run_dir / SCORED_FILE
+    if not (path := out):
+        (path := result.run_dir / SCORED_FILE).unlink(missing_ok=True)  # The run's own.
     save_scored_curve(result.to_json() | {"trained_at": trained}, path)
     note(f"Curve: {path}")
 

@@ -15,9 +15,10 @@ from zoo.report.groups import bucket, spell
 from zoo.report.labels import brief, model_name
 from zoo.report.marks import Line, draw_baselines, draw_scores, mean_baselines, training_marks
 from zoo.report.sheet import Sheet
-from zoo.runs.directory import CURVE_FILE, RunDirectory
+from zoo.runs.directory import CURVE_FILE, POSITIONS_FILE, RunDirectory
+from zoo.runs.files import write_outputs
 from zoo.runs.forms import is_number
-from zoo.style import COLOURS, DASHES, GREY, literal, save, styles
+from zoo.style import COLOURS, DASHES, GREY, literal, render, save, styles
 from zoo.values import split_pattern
 
 Rows = Sequence[Mapping[str, Any]]
@@ -46,7 +47,7 @@ def save_curves(run: RunDirectory) -> None:
     recipe = Recipe.from_json(record["recipe"])
     title = f"{model} on {model_name(record['task']['name'], ())}\nrecipe {recipe.label}"
     if by_position := record["result"].get("by_position"):
-        save(_position_curve(by_position, title), run.path / "loss-by-position.png")
+        save(_position_curve(by_position, title), run.path / POSITIONS_FILE)
     figure = learning_curve(record["result"]["seeds"], run.read_metrics(), title)
     save(figure, run.path / CURVE_FILE)
 
@@ -126,7 +127,7 @@ def save_scored_curve(result: dict[str, Any], path: Path) -> None:
     """
     if path.suffix.lower() not in (".png", ".pdf", ".svg"):
         raise ZooError(f"cannot draw to {path}. Give an --out that ends in .png, .pdf or .svg.")
-    save(scored_curve(result), path)
+    write_outputs(path.parent, {path.name: render(scored_curve(result), path.suffix[1:].lower())})
 
 
 def scored_curve(result: Mapping[str, Any]) -> Figure:
