@@ -130,6 +130,7 @@ def dividing(keep, inputs, state, *_):
         (peeking(lambda at, gate: gate), "causality", "at length 13"),
         (peeking(lambda at, _: at > 16), "causality", "at length 64"),
         (peeking(lambda at, _: len(at) % 4 == 0), "causality", "at length 64"),
+        (peeking(lambda at, _: at % 32 == 31), "causality", "at position 31"),
         (forgetting, "split scans", "from position 32 on"),
         (chunks_from_zero, "split scans", "one scan of 64 positions"),
         (losing_the_last_state, "split scans", "131 positions ends in another state"),
@@ -144,6 +145,14 @@ def test_a_fault_that_a_short_sequence_or_a_shut_gate_hides(recur, check, words,
         lambda self: {k: v for k, v in checks(self).items() if k in ("shapes under jit", check)},
     )
     assert words in run_checks(LAYERS.get(gated_sum(recur)), {}, (4,))[check]
+
+
+def test_a_layer_whose_first_output_is_zero_passes():
+    def delayed(keep, inputs, state, *_):
+        last, ys = zoo.ops.linear_recurrence(keep, inputs, state)
+        return last, jnp.concatenate([state[None], ys[:-1]])
+
+    assert not any(run_checks(LAYERS.get(gated_sum(delayed)), {}, (4,), [13]).values())
 
 
 def test_a_frozen_mask_and_a_small_cache_are_no_faults():

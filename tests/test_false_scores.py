@@ -69,6 +69,9 @@ def test_a_look_ahead_behind_a_shut_gate_is_refused_before_it_trains(cli):
     (seed,) = strict_json(done.out)["seeds"]
     assert (done.status, seed["status"], seed["step"]) == (1, "invalid", 0)
     assert seed["eval"] == {"loss": None} and "depends on a later input" in done.err
+    assert "no seed to train on" in cli("resume", "run", *CODE, "--steps", 9).err
+    searched = cli(*TRAIN[:-3], "auto", "--json")
+    assert searched.status == 1 and len(strict_json(searched.out)["trials"]) == 1
     with pytest.raises(zoo.ZooError, match="not causal"):
         zoo.load("run", model="mine.py:Mine")
     assert not [row for row in zoo.results("run") if row["value"] is not None]
@@ -144,7 +147,35 @@ def test_what_counts_as_looking_ahead(function, wanted):
     assert looks_ahead(Filter(function), task, batch) is wanted
 
 
-def test_opening_gates_leaves_an_additive_mask_shut():
+class Rare(RunningSum):
+    """Inputs that are nearly all zero, so that two sequences mostly agree."""
+
+    def sample(self, key):
+        xs = jax.random.bernoulli(key, 0.02, (self.length, 1)).astype(float)
+        return zoo.Example(xs, jnp.roll(xs, -1, 0), jnp.ones(self.length))
+
+
+@pytest.mark.parametrize(("length", "period"), [(2048, 1), (2048, 32), (256, 64)])
+def test_a_look_ahead_in_long_sparse_data_or_only_between_chunks_shows(length, period):
+    task, last = Rare(key=KEY, length=length), np.arange(length)[:, None] % period == period - 1
+    batch = next(held_out(task, KEY, "validation", 4096))
+    model = Filter(lambda xs: last * jnp.pad(xs[1:], [(0, 1), (0, 0)]))
+    assert all(looks_ahead(model, task, batch, seed) for seed in range(4))
+
+
+def test_rounding_that_a_large_kernel_spreads_is_no_look_ahead():
+    class Growing(Filter):
+        def scan(self, state, xs):
+            kernel = (1.5 * self.weight) ** jnp.arange(len(xs))[:, None]
+            spectra = [jnp.fft.rfft(x, 2 * len(xs), 0) for x in (xs, kernel)]
+            return state, jnp.tanh(jnp.fft.irfft(spectra[0] * spectra[1], axis=0)[: len(xs)])
+
+    task = RunningSum(key=KEY, length=64)
+    assert not looks_ahead(Growing(None), task, next(held_out(task, KEY, "validation", 4096)))
+
+
+def test_opening_gates_leaves_masks_shut():
+    assert (unsaturated(Filter(None, jnp.tri(3))).weight == np.tri(3)).all()
     weights = unsaturated(Filter(None, jnp.array([-1e9, -10.0]))).weight
     assert weights[0] == -1e9 and weights[1] > -2
 
@@ -175,6 +206,21 @@ def test_an_edit_that_changes_the_examples_is_refused(cli):
     edit("xs = 1.0 *", "xs = 0.5 *")
     done = cli("eval", "run", *CODE)
     assert done.status == 2 and "mine.py changed" in done.err and "the task is not" in done.err
+
+
+def test_a_task_that_draws_without_its_key_fails_the_check_and_the_opening(cli):
+    write()
+    edit(
+        "np.ones(1, np.float32)",
+        "np.ones(1, np.float32)\nNOISE = np.random.default_rng().random((9, 1))",
+    )
+    edit("xs = 1.0 *", "xs = NOISE *")
+    assert "FAIL  keys" in cli("check", "mine.py:Next").out and cli(*TRAIN).status == 0
+    shutil.copy("mine.py", "same.py")  # It loads anew, as in another process.
+    for command in (("eval",), ("resume", "--steps", 9)):
+        done = cli(*command, "run", *CODE[:3], "same.py:Next")
+        assert done.status == 2 and "its examples differ" in done.err
+    assert not Path("run/earlier").exists()
 
 
 def test_a_matrix_drawn_when_the_file_loads_fails_the_check_and_the_opening(cli):

@@ -257,6 +257,25 @@ def test_a_run_that_stored_no_outputs_opens_only_with_its_own_files(cli, files):
     assert done.status == 2 and "helper.py changed" in done.err and "no outputs" in done.err
 
 
+@pytest.mark.slow
+def test_a_run_that_stored_no_outputs_tests_code_in_memory_by_its_score(tmp_path):
+    def cell(gain):
+        class Mine(Leaky):
+            def scan(self, state, xs):
+                return Leaky.scan(self, state, gain * xs)
+
+        return Mine
+
+    zoo.train(cell(1), "icl-regression", steps=2, optimizer="sgd", eval_size=64, out=tmp_path)
+    run = RunDirectory(tmp_path)
+    run.write({name: value for name, value in run.read().items() if name != "library"})
+    del (checkpoint := run.load_checkpoint(0)).record["fingerprint"]
+    run.save_checkpoint(0, 2, checkpoint)
+    assert zoo.evaluate(tmp_path, model=cell(1)).seeds[0].status == "done"
+    with pytest.raises(zoo.ZooError, match="its code is not what trained it"):
+        zoo.evaluate(tmp_path, model=cell(3))
+
+
 def test_a_run_with_its_own_data_moves_with_its_project(cli, monkeypatch, tmp_path):
     Path("project/data").mkdir(parents=True)
     monkeypatch.chdir("project")

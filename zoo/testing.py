@@ -16,7 +16,7 @@ from jaxtyping import Bool, Float, PRNGKeyArray
 from zoo import loading
 from zoo.errors import ZooError
 from zoo.hooks import Caching, parts
-from zoo.model import SequenceModel, trainable
+from zoo.model import SequenceModel, State, trainable
 from zoo.registry import LAYERS, MODELS, TASKS, Entry, Factory
 from zoo.runs.checkpoint import Checkpoint
 from zoo.task import baselines, is_finite, reference, validate_example, with_rows
@@ -90,7 +90,7 @@ def run_checks(
         pass  # The first check says what is wrong.
     require_room(needed, memory_limit(jax.default_device.value or jax.devices()[0]))
     if entry.kind == "task":
-        suite = _TaskChecks(build)
+        suite = _TaskChecks(build, build_again)
     else:
         suite = _ModelChecks(build, build_again, sizes[0], sizes[-1], sorted(set(lengths)))
     problems: dict[str, str | None] = {}
@@ -193,13 +193,15 @@ class _ModelChecks:
         return np.asarray(self.scan(model, model.init_state(), xs)[1])
 
     def departure(
-        self, model: SequenceModel, xs: Float[np.ndarray, "time in"], share: float
+        self, model: SequenceModel, state: State, xs: Float[np.ndarray, "time in"], share: float
     ) -> Callable[[np.ndarray, np.ndarray], int | None]:
         """A function that finds the first position at which outputs differ by more than rounding.
 
         That is a share of the largest output so far, and more where the model amplifies a change.
         """
-        ys, nudged = (self.run(model, scale * xs) for scale in (1, 1 + 2**-20))
+        ys, nudged = (
+            np.asarray(self.scan(model, state, scale * xs)[1]) for scale in (1, 1 + 2**-20)
+        )
         with np.errstate(all="ignore"):
             allowed = share * np.abs(ys).max(1) + 100 * np.abs(nudged - ys).max(1)
         allowed = np.maximum.accumulate(allowed)
@@ -251,8 +253,9 @@ class _ModelChecks:
         random = np.random.default_rng(2)
         for model, length in product((self.model, unsaturated(self.model)), self.lengths):
             ys = self.run(model, xs := self.xs[:length])
-            differ = self.departure(model, xs, 1e-4)
-            for cut in np.sort(random.permutation(np.arange(1, length))[:_CUTS]):
+            differ = self.departure(model, model.init_state(), xs, 1e-4)
+            edges = [cut for cut in range(1, length) if cut % 32 < 2][:_CUTS]
+            for cut in sorted({*edges, *random.permutation(np.arange(1, length))[:_CUTS]}):
                 spliced = np.concatenate([xs[:cut], self.others[cut:length]])
                 if (position := differ(self.run(model, spliced)[:cut], ys[:cut])) is not None:
                     return (
@@ -272,7 +275,7 @@ class _ModelChecks:
             if (end := first + length) > len(outputs):
                 continue
             state, ys = self.scan(self.model, states[first], self.xs[first:end])
-            differ = self.departure(self.model, self.xs[:length], 1e-3)
+            differ = self.departure(self.model, states[first], self.xs[first:end], 1e-3)
             if (position := differ(np.asarray(ys), np.stack(outputs[first:end]))) is not None:
                 return (
                     f"one scan of {length} positions gives other outputs than single steps, from "
@@ -324,8 +327,8 @@ class _ModelChecks:
 
 
 class _TaskChecks:
-    def __init__(self, build: Callable[[Any], Any]) -> None:
-        self.build = build
+    def __init__(self, build: Callable[[Any], Any], build_again: Callable[[Any], Any]) -> None:
+        self.build, self.build_again = build, build_again
 
     def checks(self) -> dict[str, Callable[[], str | None]]:
         return {
@@ -354,7 +357,7 @@ class _TaskChecks:
         return value_fault(self.task, self.batch)
 
     def keys(self) -> str | None:
-        if _differ(self.batch, self.draw(at_once(self.build, jax.random.key(0)), 1), 0):
+        if _differ(self.batch, self.draw(at_once(self.build_again, jax.random.key(0)), 1), 0):
             return "the same keys give other examples. All randomness must come from the keys."
         if (self.batch.inputs == self.batch.inputs[0]).all():
             return "every key gives the same inputs. Draw them from the key that sample is given."

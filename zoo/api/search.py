@@ -20,7 +20,8 @@ def search_rate(
     """Finish the search, and return the job at the best rate. The caller holds the run's lock."""
     record, tried = run.read(), dict[float, Merit]()
     search = record.pop("search")
-    while rates := next_rates(search["centre"], tried):
+    invalid = None  # A model that looks ahead at one rate has no score at any.
+    while not invalid and (rates := next_rates(search["centre"], tried)):
         for rate in rates:
             trial, own = run.trial(rate), job.at_rate(rate)
             if not trial.exists():
@@ -35,8 +36,11 @@ def search_rate(
 
             with exclusive(trial.path, "run"):
                 Session(trial, own, devices, tell).run()
-            tried[rate] = merit(trial.read()["result"]["seeds"])
-    best = run.trial(rate := best_rate(tried))
+            tried[rate] = merit(seeds := trial.read()["result"]["seeds"])
+            if any(seed["status"] == "invalid" for seed in seeds):
+                invalid = rate
+                break
+    best = run.trial(rate := invalid or best_rate(tried))
     try:
         skipped = shutil.ignore_patterns("run.json", ".*")
         shutil.copytree(best.path, run.path, ignore=skipped, dirs_exist_ok=True)

@@ -20,11 +20,10 @@ from zoo.training.identity import digest, identity
 from zoo.training.job import Job
 from zoo.training.progress import Progress
 from zoo.training.results import Result, SeedResult, Status
+from zoo.training.sameness import examples_summary, require_data, require_same_task
 from zoo.training.storage import (
     edited_code,
-    examples_digest,
     initial_progress,
-    require_data,
     restore_progress,
     to_checkpoint,
 )
@@ -120,8 +119,10 @@ class Session:
             # The work of two versions is neither's, so no sweep takes it for its own.
             record["library"] = digest([record["library"], LIBRARY])[:12]
             record["identity"] = digest(identity(record))
-        if "examples" not in record and self.job.task.package != OURS:
-            record["examples"] = examples_digest(self.job)
+        if "examples" in record:
+            require_same_task(record, self.job)
+        elif self.job.task.package != OURS:
+            record["examples"] = examples_summary(self.job)
 
     def take(self, event: Event) -> None:
         if isinstance(event, Finished):

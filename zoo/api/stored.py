@@ -1,5 +1,6 @@
 """Opening a stored run, without changing it."""
 
+import math
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,19 +8,19 @@ from typing import Any
 
 from zoo.errors import ZooError
 from zoo.model import SequenceModel
+from zoo.provenance import IN_MEMORY
 from zoo.registry import Factory
 from zoo.runs.checkpoint import Checkpoint
 from zoo.runs.directory import RunDirectory
+from zoo.training.batches import key_for
 from zoo.training.devices import free_compiled_code
+from zoo.training.fingerprint import WAY_OUT
+from zoo.training.identity import KINDS, code_digest
 from zoo.training.job import Job
 from zoo.training.results import failure
-from zoo.training.storage import (
-    Code,
-    require_same_model,
-    require_same_task,
-    stored_job,
-    stored_model,
-)
+from zoo.training.sameness import require_same_model, require_same_task
+from zoo.training.scoring import score
+from zoo.training.storage import Code, restore_model, stored_job, stored_model
 
 
 def load(
@@ -45,6 +46,12 @@ def load(
         raise ZooError(f"{run.path} has seeds {record['seeds']}. Pass one as seed=, not {seed}.")
     if entry := failed(record, seed):
         raise ZooError(f"in {run.path}, {failure(entry)}{run.earlier_note()}")
+    if "library" not in record and IN_MEMORY in record["model"].get("code", ()):
+        warnings.warn(
+            f"{run.path} stored no outputs by which to test the code that you gave. "
+            "zoo.evaluate tests it by the stored score.",
+            stacklevel=2,
+        )
     return stored_model(run, Code(model, layer=layer), newest_checkpoint(run, record, seed))
 
 
@@ -54,7 +61,29 @@ def open_job(run: RunDirectory, code: Code) -> Job:
     job, record = stored_job(run, code), run.read()
     require_same_model(record, job.model, job.model_options)
     require_same_task(record, job)
+    require_same_score(run, job)
     return job
+
+
+def require_same_score(run: RunDirectory, job: Job) -> None:
+    """Test a user's code by a stored score, where the run is from before fingerprints."""
+    record = run.read()
+    if "library" in record or not any(code_digest(record[kind]) for kind in KINDS):
+        return
+    for result in record["result"]["seeds"]:
+        seed, checkpoint = result["seed"], run.load_checkpoint(result["seed"])
+        if result["status"] == "done" and checkpoint and is_last(record, checkpoint):
+            with job.settings():
+                model, task = restore_model(job, checkpoint), job.build_task(seed)
+                key = key_for(seed, "evaluation")
+                found = score(model, task, key, positions=job.eval_size, with_baselines=False)[0]
+            then, now = result["eval"]["loss"], found["loss"]
+            if not math.isclose(now, then, rel_tol=1e-2, abs_tol=1e-6):
+                raise ZooError(
+                    f"this run's held-out loss was {then:.4g} and is now {now:.4g}, so its code is "
+                    f"not what trained it. {WAY_OUT}"
+                )
+            return
 
 
 def failed(record: Mapping[str, Any], seed: int) -> dict[str, Any] | None:

@@ -3,13 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
-from zoo.api.stored import failed, is_last, newest_checkpoint
+from zoo.api.stored import failed, is_last, newest_checkpoint, require_same_score
 from zoo.errors import ZooError
 from zoo.runs.checkpoint import Checkpoint
 from zoo.runs.directory import RunDirectory
-from zoo.training.identity import digest, identity
+from zoo.training.identity import digest, entry_to_json, identity
 from zoo.training.job import Job
 from zoo.training.results import failure
+from zoo.training.sameness import require_same_task
 from zoo.training.storage import reported_prefix, restore_progress
 from zoo.values import convert
 
@@ -37,7 +38,14 @@ def initial_weights(job: Job, source: str | Path) -> Checkpoint:
                 reported_prefix(checkpoint), outline, advice=""
             )
         except ZooError as error:
-            raise ZooError(f"the weights of {run.path} do not fit {job.model}: {error}") from None
+            ours = entry_to_json(job.model, job.model_options)["options"]
+            differing = [
+                f"{k}={v}" for k, v in record["model"]["options"].items() if ours.get(k, v) != v
+            ]
+            hint = f" That run has {', '.join(differing)}." if differing else ""
+            raise ZooError(
+                f"the weights of {run.path} do not fit {job.model}: {error}{hint}"
+            ) from None
     return Checkpoint.of(models, {"source": digest([identity(record), unfinished])})
 
 
@@ -50,6 +58,10 @@ def lengthen(run: RunDirectory, job: Job, steps: int) -> Job:
         )
     if not more and not job.stop_at:
         return job
+    if all(lost := [failed(record, seed) for seed in job.seeds]):
+        raise ZooError(f"{run.path} has no seed to train on: {failure(lost[0] or {})}")
+    require_same_task(record, job)
+    require_same_score(run, job)
     with job.settings():  # Nothing is changed of a run that cannot go on.
         for checkpoint in filter(None, map(run.load_checkpoint, job.seeds)):
             restore_progress(job, checkpoint)

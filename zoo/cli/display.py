@@ -76,7 +76,7 @@ def _print_trials(trials: list[dict[str, Any]], best: float | None) -> None:
             f"{mean(seed['step'] for seed in done):,.0f}" if done else trial["seeds"][0]["status"]
         )
         edge = ", at the end of the range" * (trial is trials[0] or trial is trials[-1])
-        verdict = f"best{edge}" if trial["lr"] == best else ""
+        verdict = f"best{edge}" if done and trial["lr"] == best else ""
         rows.append(
             [f"{trial['lr']:g}", f"{len(done)}/{len(trial['seeds'])}", steps, *cells, verdict]
         )

@@ -78,11 +78,13 @@ def working(text: str) -> Iterator[Activity]:
 def training_progress() -> Iterator[Callable[["Status"], None]]:
     """A `progress` callback for training or scoring."""
     first: tuple[float, int] | None = None
+    summaries = set[str]()
 
     def show(status: "Status") -> None:
         nonlocal first
         if status.seed is None:
-            if status.summary and first is None:
+            if status.summary and status.summary not in summaries:
+                summaries.add(status.summary)
                 note(status.summary)
             note(
                 f"Training into {status.run_dir}" + (f" at rate {status.lr:g}" if status.lr else "")

@@ -56,7 +56,7 @@ def assess(
         trained_on: The task as it was in training, if `task` has other options.
     """
     length, seen = sequence_length(task), list[int]()
-    if looks_ahead(model, task, _probe(task, seed)):
+    if looks_ahead(model, task, _probe(task, seed), seed=1):
         error = _LOOKS_AHEAD.format(length=length, when=" after training")
         return unscored(seed, "invalid", step, model, error)
     scoring = partial(score, model, task, positions=job.eval_size)

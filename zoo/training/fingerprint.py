@@ -15,6 +15,8 @@ from zoo.training.building import blame
 from zoo.training.compiling import run_once
 from zoo.training.lapack import unbatched_lapack
 
+WAY_OUT = "Restore it, or take the weights into a new run with zoo train --init-from."
+
 _POSITIONS, _FEATURES = 8, 8
 
 # Another device or kernel may move an output by this share of the largest one so far, and by a
@@ -29,9 +31,9 @@ def fingerprint(model: SequenceModel, task: Task) -> dict[str, Any]:
     """
     example = eqx.filter_eval_shape(lambda task: sampler(task)(jax.random.key(0)), task)
     form = {"length": example.inputs.shape[0], "in_size": task.in_size, "ids": has_ids(example)}
-    outputs, nudged = (_outputs(each, **form) for each in (model, _nudged(model)))
+    outputs, moved = (_outputs(each, **form) for each in (model, nudged(model)))
     with np.errstate(all="ignore"):
-        allowed = _SHARE * np.abs(outputs).max(1) + _MARGIN * np.abs(nudged - outputs).max(1)
+        allowed = _SHARE * np.abs(outputs).max(1) + _MARGIN * np.abs(moved - outputs).max(1)
     allowed = _few(np.maximum.accumulate(allowed)[:, None])
     return form | {"outputs": _few(outputs).tolist(), "tolerance": allowed.tolist()}
 
@@ -51,7 +53,7 @@ def verify(model: SequenceModel, stored: Mapping[str, Any]) -> None:
             "this run's model does not give the outputs that were stored with its weights, so it "
             "is not the model that trained. Either its code has changed, or it uses random "
             "numbers that are not among its arrays, such as a matrix drawn when its file loads. "
-            "Restore the code, or take the weights into a new run with zoo train --init-from."
+            f"{WAY_OUT}"
         )
 
 
@@ -70,11 +72,12 @@ def _run(model: SequenceModel, inputs: Array, in_size: int) -> Float[Array, "tim
     return model.scan(model.init_state(), as_inputs(model, inputs, in_size))[1]
 
 
-def _nudged(model: SequenceModel) -> SequenceModel:
+def nudged(model: SequenceModel) -> SequenceModel:
+    """The model with its weights off by a few roundings."""
     random = np.random.default_rng(0)
 
     def nudge(weight: Any) -> np.ndarray:
-        signs = random.integers(-1, 2, np.shape(weight), np.int8)
+        signs = 2 * random.integers(0, 2, np.shape(weight), np.int8) - 1
         return np.asarray(np.asarray(weight) * (1 + np.float32(_ROUNDING) * signs))
 
     weights, rest = eqx.partition(model, trainable(model))

@@ -9,8 +9,9 @@ from zoo.recipe import Recipe
 from zoo.task import Example, Task
 from zoo.training.batches import training_examples
 
-# The search ends once a share of 1% would have shown three times and nothing has.
-_ENOUGH = 300
+# While nothing has shown, the search ends once a share of 1% would have shown three times, or
+# after so many sequences.
+_ENOUGH, _MOST_IN_VAIN = 300, 2**17
 
 
 def sequences(batch: Example) -> Iterator[bytes]:
@@ -30,9 +31,10 @@ def repeated_share(
     The training data is drawn again, and is never kept.
     """
     unseen = Counter(held_out)
-    total, repeats = unseen.total(), 0
+    total, repeats, drawn = unseen.total(), 0, 0
     for batch, done in training_examples(task, seed, recipe, steps):
         repeats += sum(unseen.pop(hash(sequence), 0) for sequence in sequences(batch))
-        if not unseen or (not repeats and total * done >= _ENOUGH):
+        drawn += len(batch.weights)
+        if not unseen or (not repeats and (total * done >= _ENOUGH or drawn >= _MOST_IN_VAIN)):
             break
     return repeats / total

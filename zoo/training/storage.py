@@ -20,13 +20,13 @@ from zoo.recipe import Recipe
 from zoo.registry import LAYERS, MODELS, OPTIMIZERS, TASKS, Entry, Factory, Registry
 from zoo.runs.checkpoint import Checkpoint
 from zoo.runs.directory import RunDirectory
-from zoo.training.batches import held_out, key_for
 from zoo.training.building import blame, shapes_of
 from zoo.training.fingerprint import fingerprint, verify
 from zoo.training.identity import digest, edited, entry_to_json, identity, is_default
 from zoo.training.job import Job
 from zoo.training.optimizers import Optimizer
 from zoo.training.progress import Best, Progress, fresh_state
+from zoo.training.sameness import require_same_model
 from zoo.training.steps import TrainState
 from zoo.training.validation import Target
 
@@ -110,56 +110,6 @@ def edited_code(record: Mapping[str, Any], job: Job) -> list[str]:
     for name, optimizer in now.get("optimizers", {}).items():
         found += edited(record["optimizers"][name], optimizer)
     return list(dict.fromkeys(found))
-
-
-def require_same_model(record: Mapping[str, Any], entry: Entry, options: Mapping[str, Any]) -> None:
-    """Refuse edited files where the run is from before checkpoints had a fingerprint to go by."""
-    files = edited(record["model"], entry_to_json(entry, options))
-    if "library" not in record and (files := [x for x in files if x != entry.release]):
-        raise ZooError(
-            f"{' and '.join(files)} changed after this run was made, and it stored no outputs by "
-            "which to test the model. Restore that, or take the weights into a new run with "
-            "zoo train --init-from."
-        )
-
-
-def require_data(job: Job) -> None:
-    """Refuse a stored job whose data was not found."""
-    for file in job.task_options.values():
-        if isinstance(file, DataFile) and file.digest is None:
-            raise ZooError(
-                f"this run's data, {file}, is missing. If it has moved, run this command from the "
-                "folder that holds it."
-            )
-
-
-def require_same_task(record: Mapping[str, Any], job: Job) -> None:
-    """Refuse a task whose data is not the run's. Its code may change if its examples do not."""
-    require_data(job)
-    files = edited(record["task"], entry_to_json(job.task, job.task_options))
-    if "examples" not in record:
-        files = [name for name in files if name != job.task.release]
-    elif (
-        files and _data_files(job).isdisjoint(files) and examples_digest(job) == record["examples"]
-    ):
-        files = []
-    if files:
-        raise ZooError(
-            f"{' and '.join(files)} changed after this run was made, so the task is not the one "
-            "that it trained on. Restore that, or take the weights into a new run with "
-            "zoo train --init-from."
-        )
-
-
-def _data_files(job: Job) -> set[str]:
-    return {file.name for file in job.task_options.values() if isinstance(file, DataFile)}
-
-
-def examples_digest(job: Job) -> str:
-    """Of the first seed's first validation examples."""
-    with job.settings(), blame(str(job.task)):
-        task, key = job.build_task(job.seeds[0]), key_for(job.seeds[0], "validation")
-        return Checkpoint.of({"": next(held_out(task, key, "validation", 2**30))}, {}).digest
 
 
 def _restore_entry(
