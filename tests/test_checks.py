@@ -12,6 +12,7 @@ from support import Leaky, RunningSum, strict_json
 import zoo
 from zoo.registry import LAYERS, MODELS, TASKS
 from zoo.testing import run_checks
+from zoo.testing._models import ModelChecks
 
 
 def with_scan(fault):
@@ -138,9 +139,9 @@ def dividing(keep, inputs, state, *_):
     ],
 )
 def test_a_fault_that_a_short_sequence_or_a_shut_gate_hides(recur, check, words, monkeypatch):
-    checks = zoo.testing._ModelChecks.checks
+    checks = ModelChecks.checks
     monkeypatch.setattr(
-        zoo.testing._ModelChecks,
+        ModelChecks,
         "checks",
         lambda self: {k: v for k, v in checks(self).items() if k in ("shapes under jit", check)},
     )

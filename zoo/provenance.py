@@ -26,7 +26,7 @@ IN_MEMORY = "the code in memory"
 """What stands for a factory that was given as a Python object, and not by a name or path."""
 
 _OURS = ("zoo", "zoo_tasks")
-_AFTER_TRAINING = ("analysis", "cli", "experiments", "ranking", "report", "style.py", "testing.py")
+_AFTER_TRAINING = ("analysis", "cli", "experiments", "ranking", "report", "style.py", "testing")
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 _version = ContextVar[str | None]("version", default=None)

@@ -5,6 +5,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
@@ -69,7 +70,7 @@ def _outputs(model: SequenceModel, length: int, in_size: int, ids: bool) -> np.n
 
 @run_once
 def _run(model: SequenceModel, inputs: Array, in_size: int) -> Float[Array, "time out"]:
-    return model.scan(model.init_state(), as_inputs(model, inputs, in_size))[1]
+    return model.scan(model.init_state(), jnp.asarray(as_inputs(model, inputs, in_size)))[1]
 
 
 def nudged(model: SequenceModel) -> SequenceModel:

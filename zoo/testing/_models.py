@@ -1,8 +1,7 @@
-"""Conformance checks for the authors of plugins. `zoo check NAME` runs the same ones."""
+"""The checks of a model or layer."""
 
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -11,121 +10,18 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, PRNGKeyArray
+from jaxtyping import ArrayLike, Bool, Float
 
-from zoo import loading
-from zoo.errors import ZooError
 from zoo.hooks import Caching, parts
 from zoo.model import SequenceModel, State, trainable
-from zoo.registry import LAYERS, MODELS, TASKS, Entry, Factory
 from zoo.runs.checkpoint import Checkpoint
-from zoo.task import baselines, is_finite, reference, validate_example, with_rows
-from zoo.training.batches import draw, held_out
-from zoo.training.building import at_once, blame, shapes_of, size_in_bytes
+from zoo.testing._trees import differ_anywhere
+from zoo.training.building import at_once, shapes_of
 from zoo.training.causality import unsaturated
 from zoo.training.compiling import run_once
-from zoo.training.devices import memory_limit
-from zoo.training.examples import count_fault, value_fault
-from zoo.training.lapack import unbatched_lapack
-from zoo.training.losses import position_metrics
-from zoo.training.vetting import bytes_to_train, require_room
 
-__all__ = ["check_layer", "check_model", "check_task"]
-
-LENGTHS = (13, 64, 131, 256)
-"""Within one chunk, a whole number of the usual chunks, just past that, and long."""
-
-_WIDTH, _LEAD, _CUTS = 16, 2, 16
-_SIZES = {"model": (5, 3), "layer": (_WIDTH,), "task": ()}
-
-
-def check_model(model: str | Factory, in_size: int = 5, out_size: int = 3, **options: Any) -> None:
-    """Raise an `AssertionError` that lists each way in which a model breaks its contract."""
-    entry = MODELS.get(model)
-    _raise_any(entry, run_checks(entry, options, (in_size, out_size)))
-
-
-def check_layer(layer: str | Factory, width: int = _WIDTH, **options: Any) -> None:
-    """Raise an `AssertionError` that lists each way in which a layer breaks its contract."""
-    entry = LAYERS.get(layer)
-    _raise_any(entry, run_checks(entry, options, (width,)))
-
-
-def check_task(task: str | Factory, **options: Any) -> None:
-    """Raise an `AssertionError` that lists each way in which a task breaks its contract."""
-    entry = TASKS.get(task)
-    _raise_any(entry, run_checks(entry, options))
-
-
-def run_checks(
-    entry: Entry,
-    options: Mapping[str, Any],
-    sizes: tuple[int, ...] | None = None,
-    lengths: Iterable[int] = LENGTHS,
-) -> dict[str, str | None]:
-    """What is wrong, or `None`, for each check. If the first fails, the others cannot run."""
-    resolved, sizes = entry.resolve(options), sizes or _SIZES[entry.kind]
-    if resolved.get("tie") is True:
-        sizes = sizes[:1] * len(sizes)
-
-    def build(key: PRNGKeyArray) -> Any:
-        return entry.build(*sizes, key=key, options=resolved)
-
-    def build_again(key: PRNGKeyArray) -> Any:
-        """From a second reading of the factory's file, if a path names it."""
-        if entry.registered or not entry.home:
-            return build(key)
-        again = replace(entry, factory=loading.load_again(entry.name, entry.home))
-        return again.build(*sizes, key=key, options=again.resolve(options))
-
-    # Options that the factory refuses, or that leave no room, are bad input.
-    needed = 0
-    try:
-        built = shapes_of(build)
-        needed = size_in_bytes(built) if entry.kind == "task" else bytes_to_train(built)
-    except ZooError:
-        if options:
-            raise
-    except Exception:
-        pass  # The first check says what is wrong.
-    require_room(needed, memory_limit(jax.default_device.value or jax.devices()[0]))
-    if entry.kind == "task":
-        suite = _TaskChecks(build, build_again)
-    else:
-        suite = _ModelChecks(build, build_again, sizes[0], sizes[-1], sorted(set(lengths)))
-    problems: dict[str, str | None] = {}
-    for title, check in suite.checks().items():
-        try:
-            with jax.default_matmul_precision("highest"), unbatched_lapack(), blame("it"):
-                problems[title] = check()
-        except ZooError as error:
-            problems[title] = str(error).removeprefix("it: ")
-        if next(iter(problems.values())):
-            break
-    return problems
-
-
-def failures(problems: Mapping[str, str | None]) -> str:
-    """A line for each check that failed."""
-    return "\n".join(f"- {title}: {problem}" for title, problem in problems.items() if problem)
-
-
-def _raise_any(entry: Entry, problems: Mapping[str, str | None]) -> None:
-    if lines := failures(problems):
-        raise AssertionError(f"{entry} breaks its contract:\n{lines}")
-
-
-def _differ(first: Any, second: Any, tolerance: float = 1e-4) -> bool:
-    """Whether any array differs by more than that share of its largest entry."""
-
-    def arrays(tree: Any) -> list[np.ndarray]:
-        return [np.asarray(x, complex) for x in Checkpoint.of({"": tree}, {}).arrays.values()]
-
-    pairs = zip(arrays(first), arrays(second), strict=True)
-    return not all(
-        np.allclose(a, b, rtol=0, atol=tolerance * np.nan_to_num(np.abs(a)).max(initial=0) + 1e-30)
-        for a, b in pairs
-    )
+# The steps before a scan that does not begin at the initial state, and the cuts of each kind.
+_LEAD, _CUTS = 2, 16
 
 
 def _named(tree: Any, is_bad: Callable[[Any], Any]) -> str:
@@ -156,11 +52,11 @@ def _capacity(model: SequenceModel, length: int) -> int:
     return length
 
 
-def _first(positions: Bool[np.ndarray, " time"]) -> int | None:
-    return int(positions.argmax()) if positions.any() else None
+def _first(positions: Bool[ArrayLike, " time"]) -> int | None:
+    return int(np.argmax(positions)) if np.any(positions) else None
 
 
-class _ModelChecks:
+class ModelChecks:
     """Each length is compiled once, and then serves every check."""
 
     def __init__(
@@ -288,7 +184,7 @@ class _ModelChecks:
                 ]
                 padded = [np.concatenate([ys[1:], y]) for y in after]
                 if differ(*padded) is not None or (
-                    length == self.lengths[0] and _differ(states[end], state, 1e-3)
+                    length == self.lengths[0] and differ_anywhere(states[end], state, 1e-3)
                 ):
                     return (
                         f"one scan of {length} positions ends in another state than single steps."
@@ -298,7 +194,7 @@ class _ModelChecks:
     def vmap(self) -> str | None:
         batch = np.stack([self.short, self.others[: len(self.short)]])
         together = run_once(lambda model, batch: jax.vmap(model)(batch))(self.model, batch)
-        if _differ(np.stack([self.run(self.model, xs) for xs in batch]), together, 1e-3):
+        if differ_anywhere(np.stack([self.run(self.model, xs) for xs in batch]), together, 1e-3):
             return "jax.vmap(model) gives other outputs than one sequence at a time."
         return None
 
@@ -317,80 +213,10 @@ class _ModelChecks:
         with tempfile.TemporaryDirectory() as folder:
             Checkpoint.of({"model": self.model}, {}).save(path := Path(folder, "model.safetensors"))
             loaded = Checkpoint.read(path).restore("model", shapes_of(self.build_again, seed=1))
-        if _differ(self.run(self.model, self.short), self.run(loaded, self.short), 1e-6):
+        if differ_anywhere(self.run(self.model, self.short), self.run(loaded, self.short), 1e-6):
             return (
                 "a saved and loaded model gives other outputs. Only arrays are saved, so anything "
                 "drawn at random must be an array field, not a number, a closure, a static field "
                 "or a global of its file."
             )
-        return None
-
-
-class _TaskChecks:
-    def __init__(self, build: Callable[[Any], Any], build_again: Callable[[Any], Any]) -> None:
-        self.build, self.build_again = build, build_again
-
-    def checks(self) -> dict[str, Callable[[], str | None]]:
-        return {
-            "shapes under jit": self.shapes,
-            "values": self.values,
-            "keys": self.keys,
-            "scored suffix": lambda: count_fault(self.task, self.batch),
-            "ids": self.ids,
-            "splits": self.splits,
-            "baselines and reference": self.predictors,
-        }
-
-    def draw(self, task: Any, seed: int) -> Any:
-        # A new function each time, so that the task's Python code runs again.
-        sample = run_once(lambda key: jax.vmap(task.sample)(jax.random.split(key, 32)))
-        return jax.device_get(sample(jax.random.key(seed)))
-
-    def shapes(self) -> None:
-        self.task = at_once(self.build, jax.random.key(0))
-        validate_example(self.task, jax.eval_shape(self.task.sample, jax.random.key(0)))
-        self.batch = self.draw(self.task, 1)
-
-    def values(self) -> str | None:
-        if not self.batch.weights.any():
-            return "all weights are 0, so nothing is scored: some must be positive."
-        return value_fault(self.task, self.batch)
-
-    def keys(self) -> str | None:
-        if _differ(self.batch, self.draw(at_once(self.build_again, jax.random.key(0)), 1), 0):
-            return "the same keys give other examples. All randomness must come from the keys."
-        if (self.batch.inputs == self.batch.inputs[0]).all():
-            return "every key gives the same inputs. Draw them from the key that sample is given."
-        return None
-
-    def ids(self) -> str | None:
-        compact = run_once(draw)(self.task, jax.random.key(1), len(self.batch.weights))
-        if _differ(with_rows(self.task, self.batch), compact, 1e-5):
-            return "sample_ids must give the example of sample, with ids in place of one-hot rows."
-        return None
-
-    def splits(self) -> str | None:
-        if not is_finite(self.task):
-            return None
-        for split in ("validation", "test"):
-            batch = next(held_out(self.task, jax.random.key(0), split, 1))
-            validate_example(self.task, jax.tree.map(lambda x: x[0], batch))
-            if fault := value_fault(self.task, batch):
-                return f"in the {split} split, {fault}"
-        return None
-
-    def predictors(self) -> str | None:
-        named = {
-            f"baseline '{name}'": predictor for name, predictor in baselines(self.task).items()
-        }
-        if (layer := reference(self.task)) is not None:
-            named["reference()"] = layer
-        example = with_rows(self.task, jax.tree.map(lambda x: x[0], self.batch))
-        for name, predictor in named.items():
-            outputs = run_once(lambda xs, predictor=predictor: predictor(xs))(example.inputs)
-            if outputs.shape != (expected := (len(example.inputs), self.task.out_size)):
-                return f"{name} must return shape {expected}, not {outputs.shape}."
-            metrics, _ = run_once(position_metrics)(self.task, outputs, example)
-            if not np.isfinite(metrics["loss"]).all():
-                return f"the loss of {name} is not finite."
         return None
