@@ -3,6 +3,7 @@
 import shutil
 import sys
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -110,6 +111,8 @@ def test_code_in_memory_is_never_reused_but_is_one_version_within_a_sweep(tmp_pa
     Mine.settings["gain"] = 2.0
     again = run_sweep(sweep, tmp_path, dry_run=True)
     assert [run.status for run in first + again] == ["done", "done", "new", "new"]
+    twins = [lambda *sizes, key: Leaky(*sizes, key=key) for _ in range(2)]
+    assert len(run_sweep(replace(sweep, models=twins, lr=1e-3), tmp_path, dry_run=True)) == 2
     zoo.register_model("named", Leaky)
     assert identity("named") != identity("named")
 

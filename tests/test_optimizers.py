@@ -39,10 +39,11 @@ def test_an_optax_transformation_is_applied_as_it_is(tmp_path):
     assert result.lr is None
     with pytest.raises(zoo.ZooError, match="lr cannot reach it"):
         plan(Leaky, RunningSum, optimizer=optimizer, lr=0.1)
-    one, same, other = (
-        job_to_json(plan("lru", "mqar", optimizer=optax.adam(lr)))["identity"]
-        for lr in (0.1, 0.1, 0.2)
-    )
+    with zoo.provenance.one_version():
+        one, same, other = (
+            job_to_json(plan("lru", "mqar", optimizer=own))["identity"]
+            for own in (optimizer, optimizer, optax.chain(optax.clip(0.5), optax.rmsprop(0.03)))
+        )
     assert one == same != other
 
 

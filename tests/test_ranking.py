@@ -238,9 +238,17 @@ def tiny_suite(monkeypatch, tmp_path):
 @pytest.mark.slow
 def test_a_card_that_builds_on_the_quick_one(cli, tiny_suite, monkeypatch):
     layer = write_layer()
+    quick = strict_json(cli("rank", layer, "--quick", "--out", "out", "--json").out)["skills"]
+    row = json.loads((file := Path(f"{suite.VERSION}.json")).read_text())
+    row["quick"]["parity"]["grades"] = quick["parity"]["grades"]
+    file.write_text(json.dumps(row))
     done = cli("rank", layer, "--quick", "--out", "out")
     assert done.status == 0 and "1 of 2, tied with 1" in done.out, done.err
-    assert "&lt;b&gt;ours (0.00)." in Path("out/card.html").read_text()
+    assert quick["parity"]["spread"] is None and "spread" not in done.out
+    assert f"&lt;b&gt;ours ({quick['parity']['score']:.2f})." in Path("out/card.html").read_text()
+    Path("mine").mkdir()
+    Path("mine/card.html").write_text("mine")
+    assert "would be overwritten" in cli("rank", layer, "--quick", "--out", "mine").err
     made = {run: run.stat().st_mtime_ns for run in Path("out").glob("*/run.json")}
     monkeypatch.setattr("zoo.ranking.training._WORTH_READING", 0)
     card = strict_json(cli("rank", layer, "--out", "out", "--json").out)

@@ -29,7 +29,8 @@ _OURS = ("zoo", "zoo_tasks")
 _AFTER_TRAINING = ("analysis", "cli", "experiments", "ranking", "report", "style.py", "testing")
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
-_version = ContextVar[str | None]("version", default=None)
+# By `id`, each object that the present `one_version` block has met, and its stand-in for a digest.
+_met = ContextVar[dict[int, tuple[Any, str]] | None]("met", default=None)
 
 
 def sha256(data: bytes | str) -> str:
@@ -122,24 +123,28 @@ def code_of(factory: Any, home: ModuleType | None = None) -> dict[str, str]:
     A factory that has no home is a Python object, which may depend on anything that its process
     holds. It counts as the same code only within one `one_version` block.
     """
-    while isinstance(factory, functools.partial):
-        factory = factory.func
-    own = sys.modules.get(factory.__module__) if isinstance(factory, type | FunctionType) else None
+    inner = factory
+    while isinstance(inner, functools.partial):
+        inner = inner.func
+    own = sys.modules.get(inner.__module__) if isinstance(inner, type | FunctionType) else None
     code = {}
     for source in sources(module for module in (home, own) if module):
         depth = source.name.count(".") + 1 + (source.path.stem == "__init__")
         code["/".join(source.path.parts[-depth:])] = source.digest
-    return code if home else code | {IN_MEMORY: _version.get() or uuid4().hex}
+    if not home:
+        met = {} if (met := _met.get()) is None else met
+        code[IN_MEMORY] = met.setdefault(id(factory), (factory, uuid4().hex))[1]
+    return code
 
 
 @contextmanager
 def one_version() -> Iterator[None]:
     """During the block, code in memory does not change, so runs made from it can be compared."""
-    token = _version.set(_version.get() or uuid4().hex)
+    token = _met.set({} if (met := _met.get()) is None else met)
     try:
         yield
     finally:
-        _version.reset(token)
+        _met.reset(token)
 
 
 def library_digest() -> str:
