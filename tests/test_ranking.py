@@ -245,7 +245,7 @@ def test_a_card_that_builds_on_the_quick_one(cli, tiny_suite, monkeypatch):
     done = cli("rank", layer, "--quick", "--out", "out")
     assert done.status == 0 and "1 of 2, tied with 1" in done.out, done.err
     assert quick["parity"]["spread"] is None and "spread" not in done.out
-    assert f"&lt;b&gt;ours ({quick['parity']['score']:.2f})." in Path("out/card.html").read_text()
+    assert "Tied with\n&lt;b&gt;ours." in Path("out/card.html").read_text()
     Path("mine").mkdir()
     Path("mine/card.html").write_text("mine")
     assert "would be overwritten" in cli("rank", layer, "--quick", "--out", "mine").err

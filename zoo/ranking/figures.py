@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from zoo.ranking import suite
-from zoo.ranking.references import Row, in_skill
+from zoo.ranking.references import Row, flagged, in_skill
 from zoo.ranking.scores import SkillResult
 from zoo.style import COLOURS, GREY, literal, new_figure
 
@@ -35,7 +35,7 @@ def standings(
         panel.set(title=skill.name, xlim=(-0.04, 1.04), ylim=(len(lines) - 0.4, -0.6))
         panel.set_xticks([0, 0.5, 1], ["0", "0.5", "1"])
         panel.set_yticks(range(len(lines)), [""] * len(lines))
-    labels = [literal(text, 34) for text in ([label] if own else []) + names]
+    labels = [literal(text, 34) for text in ([label] if own else []) + [*map(flagged, names)]]
     texts = panels[0].set_yticklabels(labels, fontsize=8.5)
     if own:
         texts[0].set(color=_OWN, weight="bold")

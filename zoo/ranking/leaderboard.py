@@ -1,7 +1,7 @@
 """The shipped results as the tables of docs/leaderboard.md."""
 
 from zoo.ranking import suite
-from zoo.ranking.references import STALE, Row, in_skill
+from zoo.ranking.references import STALE, Row, flagged, in_skill
 from zoo.ranking.scores import SkillResult, solving
 from zoo.report.tables import Table
 
@@ -37,7 +37,7 @@ def _scores(rows: list[Row]) -> Table:
     skills = [skill.name for skill in suite.SKILLS]
     lines = [
         [
-            f"{row.label} (stale)" if row.label in STALE else row.label,
+            flagged(row.label),
             *(cell(row, skill) for skill in skills),
             *(f"{x:,}" for x in (row.size.width, row.size.parameters, row.size.state_size)),
             f"{row.speed:g}",
@@ -58,6 +58,9 @@ def _grades(rows: list[Row]) -> Table:
             solved
         )
 
-    lines = [[r.label, *(cell(r.whole[s], grade) for s, grade in grades)] for r in _ordered(rows)]
+    lines = [
+        [flagged(r.label), *(cell(r.whole[s], grade) for s, grade in grades)]
+        for r in _ordered(rows)
+    ]
     columns = ["layer", *(f"{skill}, {grade}" for skill, grade in grades)]
     return Table("Each grade's mean, and how many seeds solve it.", columns, lines)

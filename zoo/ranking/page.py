@@ -16,7 +16,6 @@ def page(card: Card) -> str:
         heading=heading(document),
         table=summary(document),
         about={skill.name: skill.about for skill in suite.SKILLS},
-        others={skill.name: card.others(skill.name) for skill in suite.SKILLS},
         figures={name: render(figure) for name, figure in drawn.items()},
         readings=card.readings,
         encode=encode,

@@ -29,6 +29,11 @@ STALE = {
 """The rows whose layer has changed since, and how."""
 
 
+def flagged(label: str) -> str:
+    """A row's label as tables and figures show it."""
+    return f"{label} (stale)" if label in STALE else label
+
+
 def label(name: str, options: Mapping[str, Any]) -> str:
     """A layer and its options, as the command line takes them."""
     return " -m ".join([name, *(f"{key}={str(value).lower()}" for key, value in options.items())])
