@@ -25,6 +25,7 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1]
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 import jax
+import numpy as np
 
 import zoo._typing
 
@@ -105,3 +106,21 @@ def lengths(tmp_path):
     shift(make(tmp_path / "a", score(0.9), state_size=4), {16: 0.9, 64: 0.3, 32: 0.6})
     shift(make(tmp_path / "b", score(0.8), layer="=lstm"), {16: 0.8, 64: 0.7, 32: 0.75})
     return tmp_path
+
+
+@pytest.fixture
+def text(tmp_path):
+    def create(content, **options):
+        (path := tmp_path / "data.txt").write_bytes(bytes(content))
+        return zoo.create_task("text", key=jax.random.key(0), path=path, **options)
+
+    return create
+
+
+@pytest.fixture
+def arrays(tmp_path):
+    def create(save=np.savez, seed=0, options=None, **content):
+        save(path := tmp_path / "data.npz", **content)
+        return zoo.create_task("arrays", key=jax.random.key(seed), path=path, **options or {})
+
+    return create

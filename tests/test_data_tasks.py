@@ -1,12 +1,9 @@
-"""`text` and `arrays`, through the task contract alone."""
+"""How `arrays` reads its file, and the files that it and `text` refuse."""
 
 import io
-import itertools
 import os
 import struct
 import zipfile
-from collections import Counter, defaultdict
-from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -14,133 +11,29 @@ import jax.numpy as jnp
 import jaxtyping
 import numpy as np
 import pytest
-from numpy.lib.stride_tricks import sliding_window_view
+from data_files import (
+    BITS,
+    IDS,
+    LABELS,
+    LAST,
+    MASK,
+    ONES,
+    RNG,
+    ROWS,
+    VECTORS,
+    WALK,
+    WORDS,
+    N,
+    T,
+    changed,
+    parts,
+)
 from support import KEY
 
 import zoo
 from zoo.task import max_scored, validate_example
-from zoo_tasks import _ngrams
 from zoo_tasks.arrays import Arrays
 from zoo_tasks.text import Text
-
-SPLITS = ("validation", "test")
-N, T = 40, 6
-RNG = np.random.default_rng(0)
-ROWS, VECTORS = RNG.normal(size=(N, T, 3)), RNG.normal(size=(N, T, 2))
-IDS, LABELS = RNG.integers(0, 9, (N, T)), RNG.integers(0, 4, (N, T))
-BITS = (np.arange(N)[:, None] >> np.arange(T)) % 2 == 1
-MASK = RNG.random((N, T)) < 0.7
-ONES, LAST = np.ones((N, T)), np.tile(np.arange(T) == T - 1, (N, 1))
-WALK = np.arange(N)[:, None] * 9 + IDS.cumsum(1)
-WORDS = np.random.default_rng(1).integers(0, 30, (N, T + 1)) * 97
-PROSE = Path(zoo.__file__).with_name("task.py").read_bytes()[:4000]
-
-
-@pytest.fixture
-def text(tmp_path):
-    def create(content, **options):
-        (path := tmp_path / "data.txt").write_bytes(bytes(content))
-        return zoo.create_task("text", key=KEY, path=path, **options)
-
-    return create
-
-
-@pytest.fixture
-def arrays(tmp_path):
-    def create(save=np.savez, key=KEY, options=None, **content):
-        save(path := tmp_path / "data.npz", **content)
-        return zoo.create_task("arrays", key=key, path=path, **options or {})
-
-    return create
-
-
-@eqx.filter_jit
-def _parts(task, count):
-    held_out = [
-        jax.vmap(lambda i, s=s: task.split_example(s, i))(jnp.arange(task.split_size(s)))
-        for s in SPLITS
-    ]
-    return jax.vmap(lambda key: task.sample(key))(jax.random.split(KEY, count)), *held_out
-
-
-def parts(task, count=1024):
-    """Many training examples, then the whole of each split."""
-    return jax.device_get(_parts(task, count))
-
-
-def changed(array, value, place=(3, 2)):
-    array = array.copy()
-    array[place] = value
-    return array
-
-
-@pytest.mark.parametrize("length", [1, 3, 4, 10])
-def test_text_parts_never_overlap_and_each_held_out_byte_is_scored_once(text, length):
-    # Each byte names its own place.
-    training, *held_out = parts(text(range(1, 256), length=length), 4096)
-    assert set(training.inputs[:, 0]) == set(range(1, 232 - length)) and training.weights.all()
-    assert (training.inputs == training.inputs[:, :1] + np.arange(length)).all()
-    assert (training.targets == training.inputs + 1).all()
-    for batch, start in zip(held_out, (232, 244), strict=True):
-        scored = batch.weights == 1
-        assert batch.targets[scored].tolist() == list(range(start + 1, start + 12))
-        assert (batch.inputs[scored] == batch.targets[scored] - 1).all()
-        assert {*batch.inputs.flat, *batch.targets.flat} <= {0, *range(start, start + 12)}
-        assert scored.any(1).all() and not batch.weights[~scored].any()
-
-
-def test_a_large_text_holds_out_500_kb_twice_and_counts_neither(text):
-    task = text(b"a" * 10_000_000 + b"v" * 500_000 + b"t" * 500_000, length=1000)
-    training, *held_out = parts(task, 64)
-    assert (training.targets == ord("a")).all()
-    for batch, byte in zip(held_out, b"vt", strict=True):
-        assert batch.weights.sum() == (batch.targets == byte).sum() == 499_999
-    logits = task.baselines()["unigram"](jnp.eye(256)[:1])[0]
-    assert logits[ord("v")] == logits[ord("t")] == logits[ord("z")] < -20
-    assert sum(leaf.nbytes for leaf in jax.tree.leaves(task)) < 12_000_000
-
-
-def kneser_ney(data, order):
-    """P(byte | context), from the textbook's recursion."""
-    counts = {order: Counter(data[i : i + order] for i in range(len(data) - order + 1))}
-    for n in range(order - 1, 0, -1):
-        counts[n] = Counter(gram[1:] for gram in counts[n + 1])
-    discounts, after = {}, defaultdict(dict)
-    for n, grams in counts.items():
-        times = Counter(grams.values())
-        discounts[n] = (times[1] + 1) / (times[1] + 2 * times[2] + 2)
-        for gram, count in grams.items():
-            after[gram[:-1]][gram[-1]] = count
-
-    def probability(context, byte):
-        lower = probability(context[1:], byte) if context else 1 / 256
-        seen, discount = after[context], discounts[len(context) + 1]
-        kept = max(seen.get(byte, 0) - discount, 0)
-        return (kept + discount * len(seen) * lower) / sum(seen.values()) if seen else lower
-
-    return probability
-
-
-@pytest.mark.parametrize(
-    "content", [PROSE, RNG.bytes(4000), b"\0" * 4000], ids=["code", "noise", "zeros"]
-)
-def test_ngrams_match_an_independent_count_of_the_training_part(text, monkeypatch, content):
-    monkeypatch.setattr(_ngrams, "_CHUNK", 7)
-    baselines = text(content).baselines()
-    models = {order: kneser_ney(content[:3600], order) for order in (1, 2, 3)}
-    window = content[3590:3620] + b"\xff\xfe" + content[:8]
-    for order, name in enumerate(("unigram", "bigram", "trigram"), 1):
-        found = np.exp(jax.jit(baselines[name])(np.eye(256, dtype="f4")[list(window)]))
-        contexts = [window[max(0, end - order + 1) : end] for end in range(1, len(window) + 1)]
-        wanted = [[models[len(c) + 1](c, byte) for byte in range(256)] for c in contexts]
-        np.testing.assert_allclose(found, wanted, rtol=1e-4)
-        np.testing.assert_allclose(found.sum(1), 1, rtol=1e-5)
-
-
-def test_a_uniform_guess_costs_eight_bits_per_byte(text):
-    metrics = text(PROSE).objective(jnp.zeros((1, 256)), jnp.array([255]))
-    found = {name: float(value[0]) for name, value in metrics.items()}
-    assert found == pytest.approx({"loss": np.log(256), "accuracy": 1 / 256, "bits_per_byte": 8})
 
 
 @pytest.mark.parametrize("factory", [Text, Arrays])
@@ -285,134 +178,6 @@ def test_few_scored_positions_are_declared(arrays):
     weights = changed(np.eye(T)[np.arange(N) % T], 1)
     assert max_scored(arrays(inputs=IDS, targets=LABELS, weights=weights)) == 2
     assert max_scored(arrays(inputs=IDS, targets=LABELS)) is None
-
-
-def test_the_split_is_a_fixed_shuffle_that_keeps_repeats_together(arrays):
-    values = np.repeat(np.arange(100.0), 3)
-    # The copies of a sequence differ in their targets, and in the sign of a zero.
-    inputs, rows = np.stack([values, np.tile([0.0, -0.0, 0.0], 100)], 1), np.arange(300.0)
-    options = {"inputs": "features", "targets": "values"}
-    batches = parts(arrays(inputs=inputs, targets=rows, options=options), 8192)
-    training, validation, test = (batch.targets[:, -1, 0].astype(int) for batch in batches)
-    assert sorted([*set(training), *validation, *test]) == list(range(300))
-    groups = [set(part // 3) for part in (training, validation, test)]
-    assert list(map(len, groups)) == [80, 10, 10]
-    assert sorted(groups[2]) == [9, 11, 24, 47, 63, 66, 78, 79, 84, 98]
-    turned = {"inputs": inputs[::-1], "targets": rows[::-1], "options": options}
-    again = parts(arrays(key=jax.random.key(7), **turned), 8192)
-    assert set(again[2].targets[:, -1, 0]) == set(test)
-
-
-def windows(series, starts, length=16):
-    """Windows of a series. Each one's target is its start, so that a part tells which it holds."""
-    inputs = np.moveaxis(sliding_window_view(series, length, axis=0), -1, 1)[starts]
-    return {"inputs": inputs, "targets": starts + 0.5}
-
-
-def starts_of(task):
-    own = (task.training, task.validation, task.test)
-    return [np.asarray(part.targets).ravel().astype(int) for part in own]
-
-
-def closest(starts):
-    """The least distance between two windows in different parts."""
-    return min(np.abs(a[:, None] - b).min() for a, b in itertools.combinations(starts, 2))
-
-
-NOISE = np.random.default_rng(2).normal(size=(8000, 2))
-SERIES = {
-    "noise": NOISE[:, 0],
-    "two features": NOISE,
-    "tokens": np.random.default_rng(3).integers(0, 200, 8000),
-    "flat stretches": NOISE[:, 0] * (np.arange(8000) % 40 > 9),
-}
-
-
-@pytest.mark.parametrize("shuffled", [False, True])
-@pytest.mark.parametrize(
-    ("name", "stride"),
-    [*itertools.product(SERIES, (1, 3)), ("noise", 8), ("noise", 15), ("tokens", 13)],
-)
-def test_overlapping_windows_never_straddle_a_split(arrays, name, stride, shuffled):
-    starts = stride * (np.random.default_rng(0).permutation if shuffled else np.arange)(500)
-    found = starts_of(arrays(**windows(SERIES[name], starts)))
-    # With the one position that a forecast reaches further, and no more left out than that needs.
-    assert closest(found) > 16 and sum(map(len, found)) >= 500 - 2 * 16
-    assert [len(part) for part in found[1:]] == [50, 50]
-
-
-def test_windows_at_random_starts_of_several_series_never_straddle_a_split(arrays):
-    rng = np.random.default_rng(0)
-    starts = rng.integers(0, 400, 600) + 1000 * rng.integers(0, 7, 600)
-    found = starts_of(arrays(**windows(NOISE, starts)))
-    assert closest(found) >= 16 and sum(map(len, found)) > 570
-
-
-@pytest.mark.parametrize(
-    "series", [NOISE[:, 0], NOISE[:, 0].cumsum().round()], ids=["raw", "round"]
-)
-def test_windows_that_were_each_normalised_never_straddle_a_split(arrays, series):
-    saved = windows(series, np.random.default_rng(0).permutation(500), 32)
-    centred = saved["inputs"] - saved["inputs"].mean(1, keepdims=True)
-    saved["inputs"] = centred / centred.std(1, keepdims=True)
-    assert closest(starts_of(arrays(**saved))) >= 32
-
-
-def test_a_periodic_series_is_held_out_by_its_phase(arrays):
-    found = starts_of(arrays(**windows(np.tile(NOISE[:300, 0], 3), np.arange(700))))
-    assert closest([np.concatenate([x % 300, x % 300 + 300]) for x in found]) >= 16
-
-
-def test_a_forecast_longer_than_its_window_shares_no_value_with_another_part(arrays):
-    both = sliding_window_view(NOISE[:600, 0], 4 + 30)
-    task = arrays(inputs=both[:, :4], targets=both[:, 4:])
-    own = (task.training, task.validation, task.test)
-    values = [{*np.ravel(part.inputs).tolist(), *np.ravel(part.targets).tolist()} for part in own]
-    assert not any(a & b for a, b in itertools.combinations(values, 2))
-
-
-def test_windows_too_few_to_separate_are_refused_and_ignoring_overlap_is_told(arrays):
-    with pytest.raises(zoo.ZooError, match=r"too few .* overlap another part"):
-        arrays(**windows(NOISE, np.arange(30)))
-    with pytest.warns(UserWarning, match="not held out.* 50 of the 50 test sequences"):
-        task = arrays(**windows(NOISE, np.arange(500)), options={"overlap": "ignore"})
-    assert closest(starts_of(task)) == 1
-
-
-INDEPENDENT = {
-    "bits": np.random.default_rng(0).integers(0, 2, (1000, 16)),
-    "every string of bits": (np.arange(1024)[:, None] >> np.arange(10)) % 2,
-    "blank at both ends": np.pad(NOISE[:4000].reshape(1000, 8), [(0, 0), (6, 6)]),
-    "windows end to end": NOISE.reshape(1000, 16),
-}
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("inputs", INDEPENDENT.values(), ids=INDEPENDENT)
-def test_sequences_that_match_only_by_chance_are_shuffled_and_all_kept(arrays, inputs):
-    saved = {"inputs": inputs, "targets": np.arange(len(inputs)) + 0.5}
-    task, plain = arrays(**saved), arrays(**saved, options={"overlap": "ignore"})
-    assert eqx.tree_equal(task, plain) and sum(map(len, starts_of(task))) == len(inputs)
-
-
-def test_a_files_own_parts_are_kept_and_training_gives_way_to_them(arrays):
-    def part(name, starts):
-        return {f"{name}_{key}": array for key, array in windows(NOISE, starts).items()}
-
-    training, test = windows(NOISE, np.arange(300)), part("test", np.arange(1000, 1020))
-    task = arrays(**training, **part("validation", np.arange(300, 340)), **test)
-    wanted = [range(284), range(300, 340), range(1000, 1020)]
-    assert [sorted(found) for found in starts_of(task)] == [list(x) for x in wanted]
-    assert task.baselines()["mean"](jnp.zeros((1, 2))).item() == 142
-    assert task.summary() == (
-        "Sequences of length 16: 284 for training, 40 for validation and 20 for the test. "
-        "16 that repeat or overlap another part are left out.\n"
-        "Inputs are features of size 2. Each sequence has a regression target of size 1."
-    )
-    wanted = [range(254), range(270, 300), range(1000, 1020)]
-    assert [sorted(found) for found in starts_of(arrays(**training, **test))] == [
-        *map(list, wanted)
-    ]
 
 
 def test_classes_count_whether_or_not_they_occur_and_may_be_probabilities(arrays):
@@ -580,18 +345,3 @@ def test_a_file_without_permission_is_refused(tmp_path, name):
     path.chmod(0)
     with pytest.raises(zoo.ZooError, match=r"cannot read .*Permission denied"):
         zoo.create_task(name, key=KEY, path=path)
-
-
-@pytest.mark.parametrize(
-    ("size", "length", "cause"),
-    [
-        (1, 1, "too short"),
-        (2, 1, "too short"),
-        (1319, 64, "has 1,319 bytes, and length=64 needs 1,320"),
-        (4000, 0, "length must be positive"),
-        (4000, 500_000, "length must be at most"),
-    ],
-)
-def test_a_text_must_be_longer_than_its_windows(text, size, length, cause):
-    with pytest.raises(zoo.ZooError, match=cause):
-        text(PROSE[:size], length=length)
