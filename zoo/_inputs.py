@@ -107,12 +107,18 @@ def nan_unless(fine: Bool[Array, " time"], rows: Array) -> Array:
 
 def take_rows(rows: ArrayLike, indices: Int[Array, " count"]) -> Array:
     """`rows[indices]`, and NaN for an index that is out of range."""
-    rows, placed = jnp.asarray(rows), None
+
+    def take(rows: Array, indices: Int[Array, " count"]) -> Array:
+        return rows.at[indices].get(mode="fill", wrap_negative_indices=False)
+
+    rows = jnp.asarray(rows)
     by_index, by_row = jax.typeof(indices).sharding, jax.typeof(rows).sharding
     for mesh in (by_index.mesh, by_row.mesh):
-        if mesh.explicit_axes:  # JAX does not infer how the result of a gather is split.
+        if mesh.explicit_axes:  # JAX does not infer how a gather, or its gradient, is split.
             placed = jax.NamedSharding(mesh, jax.P(*by_index.spec, *by_row.spec[1:]))
-    return rows.at[indices].get(mode="fill", wrap_negative_indices=False, out_sharding=placed)
+            placing: Any = jax.sharding.auto_axes(take, out_sharding=placed)
+            return placing(rows, indices)
+    return take(rows, indices)
 
 
 def prepare(model: Any, state: Any, xs: Any) -> tuple[Any, Any, Any]:
