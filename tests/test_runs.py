@@ -218,6 +218,18 @@ def test_a_stored_run_of_each_format_opens_whole(cli, version):
     assert cli("report", folder).status == 0
 
 
+@pytest.mark.slow
+def test_a_run_from_before_an_option_keeps_what_it_had(cli):
+    """`mlstm` at an odd width, on windows that a new run would read and split otherwise."""
+    run = shutil.copytree(STORED / "format-2-options", Path("moved")) / "run"
+    (then,) = json.loads((run / "run.json").read_text())["result"]["seeds"]
+    done = cli("eval", run, "--json")
+    (now,) = strict_json(done.out)["seeds"]
+    assert now["eval"] == pytest.approx(then["eval"], rel=1e-4) and "not held out" in done.err
+    assert now["parameters"] == then["parameters"]
+    assert cli("resume", run, "--steps", 6).status == 0
+
+
 def test_every_model_keeps_the_names_and_shapes_that_stored_runs_hold():
     for name, stored in json.loads((STORED / "layouts.json").read_text()).items():
         model = jax.eval_shape(
