@@ -124,3 +124,10 @@ def arrays(tmp_path):
         return zoo.create_task("arrays", key=jax.random.key(seed), path=path, **options or {})
 
     return create
+
+
+@pytest.fixture(scope="module")
+def without_workers():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("zoo.experiments.grid.Point.is_portable", False)
+        yield

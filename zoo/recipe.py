@@ -54,6 +54,10 @@ class Stage:
     def is_penalised(self) -> bool:
         return bool(self.penalty or self.final_penalty)
 
+    @property
+    def penalty_at_end(self) -> float:
+        return self.penalty if self.final_penalty is None else self.final_penalty
+
 
 @dataclass(frozen=True)
 class Recipe:

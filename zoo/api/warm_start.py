@@ -66,10 +66,9 @@ def lengthen(run: RunDirectory, job: Job, steps: int) -> Job:
         for checkpoint in filter(None, map(run.load_checkpoint, job.seeds)):
             restore_progress(job, checkpoint)
     last = recipe.stages[-1]
-    penalty = last.penalty if last.final_penalty is None else last.final_penalty
     stages = recipe.stages
     if more:
-        stages += (replace(last, steps=more, penalty=penalty, final_penalty=None),)
+        stages += (replace(last, steps=more, penalty=last.penalty_at_end, final_penalty=None),)
     job = replace(job, recipe=replace(recipe, stages=stages), stop_at=None)
     if record["result"]["seeds"]:
         run.keep_as_earlier(f"steps-{recipe.steps}-{digest(identity(record))[:8]}")

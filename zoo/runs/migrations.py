@@ -1,4 +1,4 @@
-"""What a run from an earlier release lacks. Nothing else knows how older runs differ."""
+"""The options that the record of a run from an earlier release lacks."""
 
 from typing import Any
 

@@ -28,7 +28,7 @@ class Schedule(NamedTuple):
     @classmethod
     def of(cls, stage: Stage) -> "Schedule":
         values = vars(stage) | {
-            "final_penalty": stage.penalty if stage.final_penalty is None else stage.final_penalty,
+            "final_penalty": stage.penalty_at_end,
             "clip": stage.clip or np.inf,
         }
         return cls(*(np.asarray(values[name], np.float32) for name in cls._fields))
