@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-TESTS = ("tests/test_ops.py", "tests/test_models.py")
+TESTS = ("tests/ops/test_ops.py", "tests/models/test_models.py")
 RACES = ("main", "scans", "step", "lstm", "mamba", "delta", "recall")
 SWEEP_SECONDS, TEST_SECONDS, ALL_SECONDS = 90, 200, 465
 

@@ -36,6 +36,7 @@ gc.set_threshold(200_000)
 from made_runs import make, score, shift  # noqa: E402
 
 import zoo.cli  # noqa: E402
+import zoo.interrupts  # noqa: E402
 import zoo.registry  # noqa: E402
 import zoo.training.devices  # noqa: E402
 import zoo.training.steps  # noqa: E402

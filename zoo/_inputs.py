@@ -13,7 +13,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from zoo.errors import ShapeError, ZooError
-from zoo.fields import is_inexact
+
+
+def is_inexact(leaf: Any) -> bool:
+    """Whether this is a real or complex floating-point array, or stands for one."""
+    return hasattr(leaf, "dtype") and bool(jnp.issubdtype(leaf.dtype, jnp.inexact))
 
 
 def is_ids(value: Any, ndim: int = 1) -> bool:

@@ -1,15 +1,16 @@
 """The model contract, and what follows from it for every model."""
 
 import abc
+import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, no_type_check
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, no_type_check
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree, UInt32
 
 from zoo._inputs import (
     check_ids,
@@ -18,40 +19,14 @@ from zoo._inputs import (
     check_positions,
     in_range,
     is_ids,
+    is_inexact,
     nan_unless,
     one_hot,
     prepare,
     take_rows,
     vocabulary_size,
 )
-from zoo.fields import (
-    frozen_field,
-    frozen_mask,
-    parameter_count,
-    recurrent_field,
-    recurrent_mask,
-    trainable,
-)
 from zoo.hooks import Caching, Gathering, Selecting, Spectral, Stochastic, parts, still_holds
-
-__all__ = [
-    "SequenceModel",
-    "State",
-    "as_inputs",
-    "frozen_field",
-    "frozen_mask",
-    "has_dropout",
-    "on_device",
-    "outputs_at",
-    "parameter_count",
-    "recurrent_field",
-    "recurrent_mask",
-    "scan_masked",
-    "spectral_radius",
-    "state_size",
-    "trainable",
-    "with_dropout",
-]
 
 T = TypeVar("T")
 
@@ -101,6 +76,58 @@ class SequenceModel(eqx.Module):
         """Advance by one input; return the new state and the output."""
         state, ys = self.scan(state, check_input(self, "x", x, sequence=False)[None])
         return state, ys[0]
+
+
+if TYPE_CHECKING:
+    # To a static checker these declare a field; any other call would count as a default value.
+    recurrent_field = eqx.field
+    frozen_field = eqx.field
+else:
+
+    def recurrent_field(**kwargs: Any) -> Any:
+        """Mark a field as a recurrence parameter: no weight decay, and its own learning rate."""
+        return eqx.field(metadata={**kwargs.pop("metadata", {}), "recurrent": True}, **kwargs)
+
+    def frozen_field(**kwargs: Any) -> Any:
+        """Mark a field whose arrays are saved, but never updated, decayed or counted."""
+        return eqx.field(metadata={**kwargs.pop("metadata", {}), "frozen": True}, **kwargs)
+
+
+def recurrent_mask(tree: PyTree) -> PyTree:
+    """A tree like `tree` that is `True` at the leaves under a `recurrent_field`."""
+    return jax.tree.structure(tree).unflatten(_marks(tree, "recurrent"))
+
+
+def frozen_mask(tree: PyTree) -> PyTree:
+    """A tree like `tree` that is `True` at the leaves under a `frozen_field`."""
+    return jax.tree.structure(tree).unflatten(_marks(tree, "frozen"))
+
+
+def trainable(model: PyTree) -> PyTree:
+    """A filter for `eqx.partition`: `True` at the floating-point arrays that are not frozen.
+
+    The model may be an `eval_shape` of one.
+    """
+    return jax.tree.map(
+        lambda leaf, frozen: is_inexact(leaf) and not frozen, model, frozen_mask(model)
+    )
+
+
+def parameter_count(model: PyTree) -> int:
+    """The number of trainable values in a model, or in its `eval_shape`."""
+    leaves = zip(jax.tree.leaves(model), _marks(model, "frozen"), strict=True)
+    return sum(leaf.size for leaf, frozen in leaves if is_inexact(leaf) and not frozen)
+
+
+def _marks(node: Any, mark: str, inside: bool = False) -> Iterator[bool]:
+    """For each leaf in order, whether a field above it has the mark."""
+    fields = dataclasses.fields(node) if dataclasses.is_dataclass(node) else ()
+    marked = {field.name for field in fields if field.metadata.get(mark)}
+    for path, child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
+        if path:
+            yield from _marks(child, mark, inside or getattr(path[0], "name", None) in marked)
+        else:
+            yield inside
 
 
 def state_size(model: SequenceModel, length: int) -> int:

@@ -2,16 +2,17 @@
 
 import abc
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias, cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, Real
 
-from zoo.automaton import Automaton
-from zoo.errors import ShapeError
+from zoo.errors import ShapeError, ZooError
 from zoo.model import SequenceModel
 
 Predictor: TypeAlias = Callable[[Float[Array, "time in"]], Float[Array, "time out"]]
@@ -85,6 +86,29 @@ class CrossEntropy(Objective):
             loss = (targets * jnp.where(targets > 0, log_total[..., None] - logits, 0)).sum(-1)
             hits = (targets * best).sum(-1)
         return {"loss": jnp.where(sound, loss, jnp.nan), "accuracy": hits / best.sum(-1)}
+
+
+@dataclass(frozen=True, eq=False)
+class Automaton:
+    """A deterministic machine that starts in state 0, and answers by the state that it is in.
+
+    Attributes:
+        transitions: The state after each state and token, or -1 where that token cannot come.
+        outputs: Each state's answer, or -1 where none is asked for.
+    """
+
+    transitions: Int[np.ndarray, "states tokens"]
+    outputs: Int[np.ndarray, " states"]
+
+    def run(self, tokens: Iterable[int]) -> list[int]:
+        """The answer after each token."""
+        state, answers = 0, []
+        for token in tokens:
+            known = 0 <= token < self.transitions.shape[1]
+            if not known or (state := self.transitions[state, token]) < 0:
+                raise ZooError(f"the token {token} cannot come at position {len(answers)}.")
+            answers.append(int(self.outputs[state]))
+        return answers
 
 
 class _Absent:

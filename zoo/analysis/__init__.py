@@ -2,11 +2,11 @@
 
 from zoo.analysis.applicability import NotApplicable
 from zoo.analysis.approximations import approximate_attention
-from zoo.analysis.attending import attention_map
+from zoo.analysis.attention_maps import attention_map
 from zoo.analysis.automata import Extraction, extract_automaton
 from zoo.analysis.constructions import attention_to_rnn
+from zoo.analysis.contract import Finding, Subject
 from zoo.analysis.minimal import minimal_network, prune
-from zoo.analysis.part import Finding, Subject
 from zoo.analysis.polynomials import polynomial_coefficients, polynomial_distance
 from zoo.analysis.probes import baseline_agreement, gradient_flow, hidden_states, linear_probes
 from zoo.analysis.recovery import Recovery, rnn_to_attention

@@ -11,9 +11,9 @@ from jaxtyping import Float, PRNGKeyArray
 from zoo.analysis import machine_figures
 from zoo.analysis.applicability import NotApplicable, require_length
 from zoo.analysis.batching import affordable
+from zoo.analysis.contract import Finding, Subject
 from zoo.analysis.machines import Learner, Machine, OutOfBudget, Word, Words
-from zoo.analysis.part import Finding, Subject
-from zoo.analysis.questioning import Network, first_difference, walks
+from zoo.analysis.queries import Network, first_difference, walks
 from zoo.errors import require_positive
 from zoo.model import SequenceModel
 from zoo.task import Task, has_ids, with_rows

@@ -8,8 +8,8 @@ import numpy as np
 from zoo.analysis import gated, gated_figures
 from zoo.analysis.applicability import NotApplicable, require_length
 from zoo.analysis.batching import affordable
+from zoo.analysis.contract import Finding, Subject
 from zoo.analysis.gated import STRETCH
-from zoo.analysis.part import Finding, Subject
 from zoo.analysis.probes import baseline_agreement, linear_probes
 from zoo.analysis.weights import attention_weights
 from zoo.models.reduction import relative_error

@@ -6,11 +6,11 @@ import numpy as np
 from jaxtyping import Float
 from matplotlib.figure import Figure
 
-from zoo.analysis.part import Finding, Subject
+from zoo.analysis.contract import Finding, Subject
 from zoo.analysis.probes import gradient_flow, hidden_states
 from zoo.analysis.state_parts import Part, state_parts
 from zoo.model import spectral_radius
-from zoo.style import literal, new_figure
+from zoo.report.style import literal, new_figure
 
 _SHOWN_VALUES = 64
 

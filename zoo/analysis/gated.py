@@ -7,8 +7,8 @@ import numpy as np
 
 from zoo.analysis import gated_figures, probes
 from zoo.analysis.applicability import NotApplicable
+from zoo.analysis.contract import Finding, Subject
 from zoo.analysis.minimal import minimise, pruned, unit_kinds
-from zoo.analysis.part import Finding, Subject
 from zoo.analysis.polynomials import polynomial_coefficients, polynomial_distance, spell
 from zoo.analysis.recovery import matrix_errors, rnn_to_attention
 from zoo.analysis.weights import attention_weights, gated_weights

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from zoo.analysis.minimal import unit_kinds
 from zoo.analysis.probes import Probe
 from zoo.models.reduction import GatedWeights
-from zoo.style import new_figure
+from zoo.report.style import new_figure
 
 
 def matrices(weights: GatedWeights, title: str) -> Figure:

@@ -17,10 +17,10 @@ from matplotlib.figure import Figure
 
 from zoo.analysis.applicability import NotApplicable, require_reverse_mode
 from zoo.analysis.batching import in_batches
-from zoo.analysis.part import Finding, Subject
+from zoo.analysis.contract import Finding, Subject
 from zoo.analysis.rule_family import Learner, Weights, fit
 from zoo.model import SequenceModel
-from zoo.style import new_figure
+from zoo.report.style import new_figure
 from zoo.task import Task
 from zoo.training.compiling import run_once
 

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Circle
 
 from zoo.analysis.machines import Machine
-from zoo.style import COLOURS, new_figure
+from zoo.report.style import COLOURS, new_figure
 
 _MOST_STATES, _MOST_TOKENS = 12, 12
 _CENTRED = {"ha": "center", "va": "center", "fontsize": 8}

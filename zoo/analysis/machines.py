@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from jaxtyping import Int
 
-from zoo.automaton import Automaton
+from zoo.task import Automaton
 
 Word: TypeAlias = tuple[int, ...]
 Words: TypeAlias = Int[np.ndarray, "_words _time"]

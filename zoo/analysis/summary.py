@@ -11,7 +11,7 @@ from jaxtyping import PRNGKeyArray
 from matplotlib.figure import Figure
 
 from zoo.analysis.applicability import NotApplicable
-from zoo.analysis.part import Finding, Subject
+from zoo.analysis.contract import Finding, Subject
 from zoo.errors import ZooError
 from zoo.model import SequenceModel
 from zoo.registry import ANALYSES, OURS, Entry

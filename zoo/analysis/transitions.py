@@ -12,10 +12,10 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 
 from zoo.analysis.applicability import NotApplicable, require_reverse_mode
-from zoo.analysis.part import Finding, Subject
+from zoo.analysis.contract import Finding, Subject
 from zoo.analysis.state_parts import flatten, state_parts, unflatten
 from zoo.model import SequenceModel
-from zoo.style import COLOURS, MARKERS, literal, new_figure
+from zoo.report.style import COLOURS, MARKERS, literal, new_figure
 from zoo.task import has_ids
 
 MAX_STATE, MAX_TOKENS = 4096, 8

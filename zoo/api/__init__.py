@@ -1,6 +1,5 @@
 """Train, resume, evaluate, load and analyse: the library's parts wired together."""
 
-from zoo.api.analyzing import analyze
 from zoo.api.evaluation import evaluate
 from zoo.api.planning import plan
 from zoo.api.stored import load
@@ -11,7 +10,6 @@ __all__ = [
     "Result",
     "SeedResult",
     "Status",
-    "analyze",
     "evaluate",
     "load",
     "plan",

@@ -10,10 +10,11 @@ from jaxtyping import PRNGKeyArray
 
 from zoo.api.session import describe_run
 from zoo.api.stored import failed, is_last, newest_checkpoint, open_job, started_seeds
-from zoo.data_file import DataFile
 from zoo.errors import ZooError
-from zoo.options import settings
 from zoo.registry import Factory
+from zoo.registry.data_file import DataFile
+from zoo.registry.options import settings
+from zoo.registry.values import positive_count
 from zoo.runs.directory import RunDirectory
 from zoo.task import Task, is_finite
 from zoo.training.assessment import assess, position_scores
@@ -26,7 +27,6 @@ from zoo.training.storage import (
     restore_model,
 )
 from zoo.training.vetting import check_for_scoring
-from zoo.values import positive_count
 
 MAX_SETTINGS = 256
 

@@ -9,14 +9,14 @@ from zoo.errors import ZooError, require_positive
 from zoo.hooks import Caching, parts
 from zoo.model import state_size
 from zoo.ops import ScanMethod
-from zoo.options import option_key
 from zoo.recipe import SECOND_ORDER, Recipe, special_recipes
 from zoo.registry import MODELS, OPTIMIZERS, OURS, TASKS, Factory
+from zoo.registry.options import option_key
+from zoo.registry.values import MAX_INTEGER, convert, positive_count
 from zoo.training.building import blame
 from zoo.training.job import Job
 from zoo.training.recipes import choose_recipe
 from zoo.training.validation import Target
-from zoo.values import MAX_INTEGER, convert, positive_count
 
 MAX_SEEDS = 1024
 

@@ -7,12 +7,12 @@ from contextlib import closing
 from importlib import import_module
 from typing import Any
 
-from zoo import interrupts, loading
+from zoo import interrupts
 from zoo.errors import Interrupted, ZooError
 from zoo.model import on_device
 from zoo.ops.dispatch import chosen_plugins
-from zoo.provenance import LIBRARY
-from zoo.registry import OURS
+from zoo.registry import OURS, loading
+from zoo.registry.provenance import LIBRARY
 from zoo.runs.checkpoint import Checkpoint
 from zoo.runs.directory import CURVE_FILE, INITIAL_FILE, RunDirectory, pattern_of
 from zoo.training.devices import memory_limit

@@ -8,8 +8,8 @@ from typing import Any
 
 from zoo.errors import ZooError
 from zoo.model import SequenceModel
-from zoo.provenance import IN_MEMORY
 from zoo.registry import Factory
+from zoo.registry.provenance import IN_MEMORY
 from zoo.runs.checkpoint import Checkpoint
 from zoo.runs.directory import RunDirectory
 from zoo.training.batches import key_for

@@ -12,9 +12,9 @@ from zoo.api.session import Session, refuse_edited_code, require_tensorboard, tr
 from zoo.api.warm_start import initial_weights, lengthen
 from zoo.errors import ZooError
 from zoo.ops import ScanMethod
-from zoo.provenance import one_version
 from zoo.recipe import Recipe
 from zoo.registry import Factory
+from zoo.registry.provenance import one_version
 from zoo.runs.checkpoint import Checkpoint
 from zoo.runs.directory import RunDirectory, exclusive, pattern_of
 from zoo.training.devices import free_compiled_code, memory_limit, select_devices

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from zoo.api.stored import failed, is_last, newest_checkpoint, require_same_score
 from zoo.errors import ZooError
+from zoo.registry.values import convert
 from zoo.runs.checkpoint import Checkpoint
 from zoo.runs.directory import RunDirectory
 from zoo.training.identity import digest, entry_to_json, identity
@@ -12,7 +13,6 @@ from zoo.training.job import Job
 from zoo.training.results import failure
 from zoo.training.sameness import require_same_task
 from zoo.training.storage import reported_prefix, restore_progress
-from zoo.values import convert
 
 
 def initial_weights(job: Job, source: str | Path) -> Checkpoint:

@@ -11,7 +11,7 @@ from zoo.cli import flags
 from zoo.cli.display import print_json, print_table
 from zoo.cli.progress import working
 from zoo.errors import ZooError, require_choice
-from zoo.values import split_pattern
+from zoo.registry.values import split_pattern
 
 if TYPE_CHECKING:
     from zoo.registry import Entry
@@ -29,8 +29,8 @@ def list_names(
     as_json: flags.Json = False,
 ) -> None:
     """List the models, layers, tasks, optimisers and analyses, plugins included."""
-    from zoo.options import summary
     from zoo.registry import ANALYSES, LAYERS, MODELS, OPTIMIZERS, TASKS, Registry
+    from zoo.registry.options import summary
 
     def row(registry: Registry, name: str) -> dict[str, Any]:
         try:
@@ -71,7 +71,7 @@ def _subject(
 
 def describe(name: Name = None, layer: Layer = None, as_json: flags.Json = False) -> None:
     """Show what a model, layer or task is, and its options."""
-    from zoo.options import REQUIRED, summary
+    from zoo.registry.options import REQUIRED, summary
 
     with redirect_stdout(sys.stderr):
         entry, given = _subject(name, layer, {})

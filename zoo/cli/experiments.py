@@ -12,8 +12,8 @@ import zoo
 from zoo.cli import flags
 from zoo.cli.display import note, print_json, print_table
 from zoo.cli.execution import Cluster, Gpus, Memory, Minutes, Partition, Sbatch, Workers, execution
-from zoo.options import option_key
-from zoo.values import split_values
+from zoo.registry.options import option_key
+from zoo.registry.values import split_values
 
 if TYPE_CHECKING:
     from zoo.experiments.planning import SweptRun

@@ -10,8 +10,9 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from zoo import cache, interrupts
+from zoo import interrupts
 from zoo.errors import Interrupted, RunError, ZooError
+from zoo.training import compile_cache
 
 
 def configure_environment() -> None:
@@ -19,7 +20,7 @@ def configure_environment() -> None:
     # The optimiser's small eigenproblems lose more to waking threads than they gain.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("JAX_CPU_ENABLE_ASYNC_DISPATCH", "0")
-    cache.use_cache()
+    compile_cache.use_cache()
     # Importing and tracing make millions of objects that live on, and few cycles.
     gc.set_threshold(200_000)
 
@@ -31,7 +32,7 @@ def run_guarded(command: Callable[[], Any]) -> None:
         sys.path.append("")  # so that `--model module:factory` finds a module in this folder
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    warnings.showwarning = cache.show_warning
+    warnings.showwarning = compile_cache.show_warning
     atexit.register(_ignore_signals)
     try:
         command()

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import imread
 
 from zoo.errors import ZooError
-from zoo.experiments import beside
+from zoo.experiments import published
 from zoo.experiments.experiment import Experiment
 from zoo.report.comparisons import (
     PARAMETERS,
@@ -23,10 +23,10 @@ from zoo.report.comparisons import (
 )
 from zoo.report.curves import label_steps, series
 from zoo.report.groups import Group
+from zoo.report.style import COLOURS, GREY, literal, new_figure
 from zoo.report.tables import Table, leaderboard
 from zoo.runs.directory import RunDirectory
 from zoo.runs.forms import is_number
-from zoo.style import COLOURS, GREY, literal, new_figure
 
 Reader = Callable[[dict[str, Any]], Any]
 """Reads one number from a seed's analysis, or `None` where that part did not apply."""
@@ -110,7 +110,7 @@ def _figure(experiment: Experiment, groups: Sequence[Group]) -> Figure | None:
 def tabulate(experiment: Experiment, groups: Sequence[Group]) -> list[Table]:
     """What the standard tables do not show: the leaderboard, each seed's analysis, or a paper's."""
     if experiment.published:
-        return [beside.published(experiment, groups)]
+        return [published.published(experiment, groups)]
     if experiment.figure == "leaderboard":
         return [leaderboard(groups)]
     if not (keys := _COLUMNS.get(experiment.figure, "").split()):
@@ -144,7 +144,7 @@ def _measure(read: Reader) -> Measure:
 def _live_units(groups: Sequence[Group]) -> Figure | None:
     """Units against step, beside the counts that the paper ends with. A short run logs none."""
     figure, panels = new_figure("Units that pruning would leave", 1, 2, (5, 3.6))
-    for panel, (kind, published) in zip(panels, {"hidden": 14, "output": 13}.items(), strict=True):
+    for panel, (kind, theirs) in zip(panels, {"hidden": 14, "output": 13}.items(), strict=True):
         for group, colour in zip(groups, cycle(COLOURS)):
             for index, trial in enumerate(group.done):
                 rows = RunDirectory(trial.run_dir).read_metrics()
@@ -153,7 +153,7 @@ def _live_units(groups: Sequence[Group]) -> Figure | None:
                     return None
                 label = None if index else literal(group.label())
                 panel.plot(list(counts), list(counts.values()), ".-", color=colour, label=label)
-        panel.axhline(published, color=GREY, linestyle=":", label="the paper, at the end")
+        panel.axhline(theirs, color=GREY, linestyle=":", label="the paper, at the end")
         panel.set(ylabel=f"{kind} units", ylim=(0, None))
         label_steps(panel)
     figure.legend(

@@ -12,16 +12,16 @@ from typing import Any
 from zoo.api.planning import centre_of_search, plan, with_layer
 from zoo.errors import ZooError, require_positive, suggest
 from zoo.experiments.matching import matching_width
-from zoo.options import Option, option_key, targets
-from zoo.pattern import patterns
 from zoo.registry import ANALYSES, MODELS, TASKS, Factory, Registry
+from zoo.registry.options import Option, option_key, targets
+from zoo.registry.pattern import patterns
+from zoo.registry.values import convert
 from zoo.runs.directory import slug
 from zoo.runs.files import to_json
 from zoo.training.identity import digest
 from zoo.training.job import Job
 from zoo.training.rates import is_auto
 from zoo.training.storage import job_to_json
-from zoo.values import convert
 
 MAX_RUNS = 10_000
 

@@ -11,11 +11,11 @@ from typing import Any
 
 from zoo.api.evaluation import scored_settings
 from zoo.api.training import create_run
-from zoo.data_file import DataFile
 from zoo.errors import ZooError
 from zoo.experiments.grid import Point
 from zoo.experiments.worker import Order
-from zoo.options import settings
+from zoo.registry.data_file import DataFile
+from zoo.registry.options import settings
 from zoo.report.reading import read_shifted
 from zoo.runs.directory import FORMAT_VERSION, SWEEP_FILE, RunDirectory
 from zoo.runs.files import to_json, write_atomically

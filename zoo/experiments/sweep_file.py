@@ -8,12 +8,12 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, get_args
 
-from zoo.data_file import DataFile
 from zoo.errors import ZooError, suggest
 from zoo.experiments.grid import Sweep, listed
-from zoo.options import option_key
 from zoo.registry import TASKS
-from zoo.values import split_pattern
+from zoo.registry.data_file import DataFile
+from zoo.registry.options import option_key
+from zoo.registry.values import split_pattern
 
 _KEYS = [field.name for field in fields(Sweep)]
 _TABLES = ("model_options", "task_options", "eval_options")

@@ -14,7 +14,7 @@ from zoo.experiments.local import Pool
 from zoo.experiments.planning import Planned, Planner, SweptRun, check_manifest, write_manifest
 from zoo.experiments.slurm import Slurm
 from zoo.experiments.worker import Order
-from zoo.provenance import one_version, require_fresh_library
+from zoo.registry.provenance import one_version, require_fresh_library
 from zoo.runs.directory import exclusive
 from zoo.training.devices import memory_limit, select_devices
 from zoo.training.identity import identity, without_rate

@@ -14,8 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from zoo import cache, interrupts, loading
+from zoo import interrupts
 from zoo.errors import Interrupted, RunError, ZooError, summarise
+from zoo.registry import loading
 from zoo.report.reading import of_final_weights, read_shifted, scored_points
 from zoo.runs.directory import (
     ANALYSIS_FILE,
@@ -27,6 +28,7 @@ from zoo.runs.directory import (
 )
 from zoo.runs.files import to_json, write_atomically
 from zoo.runs.forms import analysis_fault
+from zoo.training import compile_cache
 
 
 def environment(platform: str) -> dict[str, str]:
@@ -100,6 +102,7 @@ class Order:
 
     def _do(self, due: list[str], run: RunDirectory) -> None:
         from zoo import api
+        from zoo.analysis.of_run import analyze
         from zoo.api.session import refuse_edited_code
         from zoo.training.storage import Code, stored_job
 
@@ -113,7 +116,7 @@ class Order:
             )
             self._store_scores(run, scored.to_json())
         if "analyze" in due:
-            api.analyze(run.path, only=self._only, **code)
+            analyze(run.path, only=self._only, **code)
 
     def _store_scores(self, run: RunDirectory, scored: dict[str, Any]) -> None:
         """Add to `shifted.json`, which keeps its scores at every other setting."""
@@ -185,7 +188,7 @@ def main() -> None:
         os.sched_setaffinity(0, {setup["core"]})
     threading.Thread(target=listen, daemon=True).start()
     interrupts.watch(signal.SIGTERM)
-    warnings.showwarning = cache.show_warning
+    warnings.showwarning = compile_cache.show_warning
     try:
         while True:
             fulfil_all([Order(**order) for order in waiting.get()])

@@ -6,7 +6,7 @@ from jaxtyping import PRNGKeyArray
 
 from zoo.layers.backbone import Backbone, preset, width_of
 from zoo.layers.stack import Stack
-from zoo.pattern import Pattern
+from zoo.registry.pattern import Pattern
 
 
 @preset(hidden_size=64, layers=2, norm=True, skip=True)

@@ -7,15 +7,15 @@ from contextlib import closing
 from importlib import metadata
 from pathlib import Path
 
-from zoo import cache
 from zoo.experiments.sweeping import Sweeper
 from zoo.ranking import figures, leaderboard, references, suite
 from zoo.ranking.entrant import Entrant
 from zoo.ranking.speed import Race
 from zoo.ranking.training import train_suite
+from zoo.report.style import save
 from zoo.runs.directory import slug
 from zoo.runs.files import to_json, write_atomically
-from zoo.style import save
+from zoo.training import compile_cache
 from zoo.training.devices import select_devices
 
 
@@ -42,7 +42,7 @@ def main() -> None:
     given = parser.parse_args()
     if unknown := set(given.labels) - layers.keys():
         parser.error(f"unknown row '{min(unknown)}'. Choose from: {', '.join(layers)}.")
-    cache.use_cache()  # For the workers, which share what they compile.
+    compile_cache.use_cache()  # For the workers, which share what they compile.
     references.FOLDER.mkdir(exist_ok=True)
     present = {row.label for row in references.shipped()}
     for label in given.labels or [label for label in layers if label not in present]:

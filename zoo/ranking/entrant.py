@@ -10,9 +10,9 @@ from zoo.api.planning import plan, with_layer
 from zoo.errors import ZooError
 from zoo.experiments.matching import matching_width
 from zoo.model import SequenceModel, parameter_count, state_size
-from zoo.options import option_key
-from zoo.pattern import Pattern
 from zoo.ranking import suite
+from zoo.registry.options import option_key
+from zoo.registry.pattern import Pattern
 from zoo.testing import LENGTHS, failures, run_checks
 from zoo.training.job import Job
 

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from zoo.ranking import suite
 from zoo.ranking.references import Row, flagged, in_skill
 from zoo.ranking.scores import SkillResult
-from zoo.style import COLOURS, GREY, literal, new_figure
+from zoo.report.style import COLOURS, GREY, literal, new_figure
 
 _OWN = COLOURS[1]
 

@@ -2,8 +2,8 @@
 
 from zoo.ranking import figures, suite
 from zoo.ranking.card import Card, heading, summary
+from zoo.report.style import render
 from zoo.report.writing import encode, template
-from zoo.style import render
 
 
 def page(card: Card) -> str:

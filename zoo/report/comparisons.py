@@ -21,9 +21,9 @@ from zoo.report.groups import (
 from zoo.report.labels import brief, model_name, short_labels
 from zoo.report.marks import LABEL_WIDTH, Line, draw_baselines, draw_scores, training_marks
 from zoo.report.sheet import Sheet
+from zoo.report.style import COLOURS, GREY, MARKERS, Style, is_sparse, literal, styles
 from zoo.report.tables import recipes_of
 from zoo.runs.forms import is_number
-from zoo.style import COLOURS, GREY, MARKERS, Style, is_sparse, literal, styles
 
 Measure = Callable[[Group], list[float]]
 

@@ -11,15 +11,15 @@ from matplotlib.ticker import MaxNLocator
 
 from zoo.errors import ZooError
 from zoo.recipe import Recipe
+from zoo.registry.values import split_pattern
 from zoo.report.groups import bucket, spell
 from zoo.report.labels import brief, model_name
 from zoo.report.marks import Line, draw_baselines, draw_scores, mean_baselines, training_marks
 from zoo.report.sheet import Sheet
+from zoo.report.style import COLOURS, DASHES, GREY, literal, render, save, styles
 from zoo.runs.directory import CURVE_FILE, POSITIONS_FILE, RunDirectory
 from zoo.runs.files import write_outputs
 from zoo.runs.forms import is_number
-from zoo.style import COLOURS, DASHES, GREY, literal, render, save, styles
-from zoo.values import split_pattern
 
 Rows = Sequence[Mapping[str, Any]]
 

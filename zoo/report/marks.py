@@ -10,8 +10,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from zoo.report.groups import bucket
 from zoo.report.labels import brief
+from zoo.report.style import DASHES, GREY, Style, is_sparse, literal
 from zoo.runs.forms import is_number
-from zoo.style import DASHES, GREY, Style, is_sparse, literal
 
 LABEL_WIDTH = 48
 

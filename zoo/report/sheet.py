@@ -6,7 +6,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.transforms import Bbox, ScaledTranslation
 
-from zoo.style import dress, literal
+from zoo.report.style import dress, literal
 
 _MARGIN = 0.1
 _MOST_BESIDE = 14

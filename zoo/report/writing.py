@@ -15,10 +15,10 @@ from zoo.report.collect import collect
 from zoo.report.comparisons import standard_figures
 from zoo.report.groups import Group, Trial
 from zoo.report.rows import tidy_csv
+from zoo.report.style import render
 from zoo.report.tables import Table, result_tables
 from zoo.runs.directory import slug
 from zoo.runs.files import adopt_outputs, check_outputs, write_outputs
-from zoo.style import render
 
 REPORT_FOLDER = "report"
 

@@ -7,9 +7,8 @@ from typing import Any
 import jax
 from jaxtyping import PRNGKeyArray
 
-from zoo import loading
 from zoo.errors import ZooError
-from zoo.registry import LAYERS, MODELS, TASKS, Entry, Factory
+from zoo.registry import LAYERS, MODELS, TASKS, Entry, Factory, loading
 from zoo.testing._models import ModelChecks
 from zoo.testing._tasks import TaskChecks
 from zoo.training.building import blame, shapes_of, size_in_bytes

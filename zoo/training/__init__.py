@@ -1,6 +1,5 @@
-"""Recipes, optimisers and the jitted loop."""
+"""Training one run: its job, the checks before it, the loop, and its scores."""
 
-from zoo.recipe import Recipe, Stage
-from zoo.training.optimizers import Optimizer
+import lazy_loader
 
-__all__ = ["Optimizer", "Recipe", "Stage"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

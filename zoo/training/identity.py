@@ -9,14 +9,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from zoo.data_file import DataFile
 from zoo.errors import ZooError
-from zoo.options import Option
-from zoo.pattern import patterns
-from zoo.provenance import IN_MEMORY, sha256
 from zoo.recipe import Stage
 from zoo.registry import MODELS, OURS, TASKS, Entry
-from zoo.values import storable
+from zoo.registry.data_file import DataFile
+from zoo.registry.options import Option
+from zoo.registry.pattern import patterns
+from zoo.registry.provenance import IN_MEMORY, sha256
+from zoo.registry.values import storable
 
 KINDS = ("model", "task")
 

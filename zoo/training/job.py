@@ -9,14 +9,13 @@ from typing import Any, Literal, get_args
 import jax
 from jaxtyping import PRNGKeyArray
 
-from zoo import loading
-from zoo.data_file import DataFile
 from zoo.errors import ZooError, require_choice
 from zoo.model import SequenceModel
 from zoo.ops import ScanMethod, kernels, scan_method
 from zoo.ops.dispatch import chosen_plugins
 from zoo.recipe import SECOND_ORDER, Recipe, Stage
-from zoo.registry import OPTIMIZERS, Entry
+from zoo.registry import OPTIMIZERS, Entry, loading
+from zoo.registry.data_file import DataFile
 from zoo.task import Task
 from zoo.training.batches import key_for
 from zoo.training.building import at_once, blame, shapes_of, size_in_bytes

@@ -7,9 +7,9 @@ from typing import Any
 from zoo.errors import ZooError, require_choice, require_positive
 from zoo.recipe import SECOND_ORDER, Recipe, SpecialRecipe, Stage
 from zoo.registry import Entry
+from zoo.registry.values import convert
 from zoo.task import Task
 from zoo.training.optimizers import Optimizer
-from zoo.values import convert
 
 __all__ = ["RECIPES", "Recipe", "Stage", "choose_recipe"]
 

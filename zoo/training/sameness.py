@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from zoo.data_file import DataFile
 from zoo.errors import ZooError
 from zoo.registry import Entry
+from zoo.registry.data_file import DataFile
 from zoo.training.batches import held_out, key_for
 from zoo.training.building import blame
 from zoo.training.fingerprint import WAY_OUT

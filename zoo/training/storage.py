@@ -9,15 +9,14 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from zoo import loading
-from zoo.data_file import DataFile
 from zoo.errors import ZooError, summarise
 from zoo.model import SequenceModel
 from zoo.ops.dispatch import choices
-from zoo.pattern import Pattern
-from zoo.provenance import LIBRARY
 from zoo.recipe import Recipe
-from zoo.registry import LAYERS, MODELS, OPTIMIZERS, TASKS, Entry, Factory, Registry
+from zoo.registry import LAYERS, MODELS, OPTIMIZERS, TASKS, Entry, Factory, Registry, loading
+from zoo.registry.data_file import DataFile
+from zoo.registry.pattern import Pattern
+from zoo.registry.provenance import LIBRARY
 from zoo.runs.checkpoint import Checkpoint
 from zoo.runs.directory import RunDirectory
 from zoo.training.building import blame, shapes_of

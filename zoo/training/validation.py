@@ -9,10 +9,10 @@ import numpy as np
 
 from zoo.errors import ZooError
 from zoo.model import SequenceModel
+from zoo.registry.values import convert
 from zoo.task import Objective, Task, is_finite
 from zoo.training.batches import held_out, key_for
 from zoo.training.scoring import Scores, held_out_size, score_batches
-from zoo.values import convert
 
 _WATCHED_POSITIONS, _CONFIRMING_POSITIONS = 4096, 8192
 

@@ -13,9 +13,9 @@ from jaxtyping import PRNGKeyArray
 
 from zoo.errors import Attributed, ZooError, suggest
 from zoo.model import SequenceModel, parameter_count, recurrent_mask, state_size, trainable
-from zoo.pattern import patterns
 from zoo.recipe import SECOND_ORDER
 from zoo.registry import OURS
+from zoo.registry.pattern import patterns
 from zoo.task import (
     Example,
     SquaredError,
