@@ -10,7 +10,7 @@ from support import KEY, Leaky, RunningSum
 
 import zoo
 from zoo import analysis
-from zoo.analysis.batching import affordable, in_batches
+from zoo.analysis.contract import map_in_batches, scale_for_model
 from zoo.training.lapack import unbatched_lapack
 
 REGRESSION = zoo.create_task("icl-regression", key=KEY)
@@ -247,10 +247,10 @@ def test_of_two_parts_that_hold_the_answer_neither_is_called_the_best():
 @pytest.mark.parametrize("count", [1, 16, 35])
 def test_a_map_in_batches_traces_once_and_keeps_the_order(count):
     xs, traces = np.arange(2.0 * count).reshape(count, 2), []
-    found = in_batches(lambda pair: traces.append(1) or pair[0] * pair[1], (xs, xs[:, 0]))
+    found = map_in_batches(lambda x, y: traces.append(1) or x * y, xs, xs[:, 0])
     assert np.array_equal(found, xs * xs[:, :1]) and len(traces) == 1
 
 
 def test_a_large_model_is_analysed_on_fewer_examples():
-    counts = [affordable(Descent(np.zeros(size)), 256) for size in (0, 100_000, 400_000, 10**7)]
+    counts = [scale_for_model(256, Descent(np.zeros(n))) for n in (0, 100_000, 400_000, 10**7)]
     assert counts == [256, 256, 64, 32]

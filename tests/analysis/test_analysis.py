@@ -287,10 +287,10 @@ def test_a_plugin_that_lacks_one_ability_gets_the_rest(tiny_task, finish, step, 
 @pytest.mark.parametrize(
     ("name", "place", "fault"),
     [
-        ("pruning", "gated.minimise", np.linalg.LinAlgError),
-        ("recovery", "gated.rnn_to_attention", zoo.ZooError),
-        ("scores", "probes.fit_probe", NotImplementedError),
-        ("baselines", "probes._over_batch", TypeError),
+        ("pruning", "pruning._reduce", np.linalg.LinAlgError),
+        ("recovery", "recovery._factorise", zoo.ZooError),
+        ("scores", "probes._least_squares", NotImplementedError),
+        ("baselines", "comparison.map_in_batches", TypeError),
     ],
 )
 def test_a_bug_in_an_analysis_surfaces(tiny_task, monkeypatch, name, place, fault):

@@ -11,14 +11,14 @@ from support import KEY, RunningSum
 
 import zoo
 from zoo.analysis import NotApplicable, analyze, extract_automaton
-from zoo.analysis.machines import Learner, Machine
+from zoo.analysis.lstar import LStar, Machine
 
 S3 = zoo.create_task("word-problem", key=KEY, group="S3")
 TABLE = S3.automaton().transitions
 
 
 class Tabled(zoo.SequenceModel):
-    """A linear RNN whose state is an automaton's, as a one-hot row."""
+    """A linear RNN whose state is an automaton's, as a one-hot vector."""
 
     moves: jax.Array
     answers: jax.Array
@@ -143,8 +143,8 @@ def test_learning_minimising_and_comparing_agree_with_trying_every_input(seed):
         unlike.argmax() + 1 if unlike.any() else None
     )
 
-    learner = Learner(lambda asked: [first.run(np.array([w])).item(-1) for w in asked], 2, 99)
-    while wrong := (learned := learner.machine()).difference(first):
+    learner = LStar(lambda asked: [first.run(np.array([w])).item(-1) for w in asked], 2, 99)
+    while wrong := (learned := learner.hypothesis()).difference(first):
         learner.refine(learned, wrong)
     assert (learned.minimal().run(words) == first.run(words)).all()
     prefixes = [p for n in range(5) for p in itertools.product(range(2), repeat=n)]

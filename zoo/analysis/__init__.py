@@ -1,14 +1,14 @@
-"""From attention to recurrent networks, and from a trained network to its algorithm."""
+"""Find out which algorithm a trained model runs, and build RNNs that compute attention."""
 
-from zoo.analysis.applicability import NotApplicable
-from zoo.analysis.approximations import approximate_attention
 from zoo.analysis.attention_maps import attention_map
 from zoo.analysis.automata import Extraction, extract_automaton
-from zoo.analysis.constructions import attention_to_rnn
-from zoo.analysis.contract import Finding, Subject
-from zoo.analysis.minimal import minimal_network, prune
+from zoo.analysis.comparison import baseline_agreement
+from zoo.analysis.constructions import approximate_attention, attention_to_rnn
+from zoo.analysis.contract import Finding, NotApplicable, Subject
+from zoo.analysis.dynamics import gradient_flow, hidden_states
 from zoo.analysis.polynomials import polynomial_coefficients, polynomial_distance
-from zoo.analysis.probes import baseline_agreement, gradient_flow, hidden_states, linear_probes
+from zoo.analysis.probes import linear_probes
+from zoo.analysis.pruning import minimal_network, prune
 from zoo.analysis.recovery import Recovery, rnn_to_attention
 from zoo.analysis.summary import Analysis, analyze
 

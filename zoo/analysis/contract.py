@@ -1,40 +1,47 @@
-"""What an analysis is: a function from a `Subject` to a `Finding`."""
+"""An analysis is a function from a `Subject` to a `Finding`. This is what all of them share."""
 
-import functools
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, Real
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 from matplotlib.figure import Figure
 
-from zoo.analysis.applicability import NotApplicable
-from zoo.model import SequenceModel
-from zoo.models import LinearAttention
-from zoo.models.reduction import relative_error
-from zoo.task import Example, SquaredError, Task, reference, sequence_length, with_rows
+from zoo.errors import ZooError, summarise
+from zoo.model import SequenceModel, parameter_count
+from zoo.models.reduction import Inputs, relative_error
+from zoo.task import Example, Predictor, SquaredError, Task, sequence_length, with_rows
 from zoo.training.batches import draw_compact
 from zoo.training.compiling import run_once
 
-T = TypeVar("T")
+LARGE_MODEL = 100_000
+"""Past this many parameters, a model is analysed on proportionally fewer examples."""
 
-MAX_ATTENTION_INPUTS = 64
-"""Comparing with a layer takes the square of this many values at each position."""
+
+class NotApplicable(ZooError):
+    """An analysis does not apply to this model or task. The message gives the reason.
+
+    `analyze` records the reason and goes on. Any other exception counts as a bug, and propagates.
+    """
 
 
 @dataclass(frozen=True)
 class Finding:
-    """What one analysis found.
+    """The result of one analysis.
 
     Attributes:
-        values: Keys of the seed's JSON. A plugin's all go under its own name.
-        words: What it shows, in a sentence or a few.
-        figures: By name, a function that draws a titled figure.
-        decisive: Whether the words say which algorithm this is, and so belong in the verdict.
-        lacks: Why some of it does not apply.
+        values: Results for `analysis.json`. A plugin's are stored under `plugins.NAME`.
+        words: The conclusion, in a sentence or a few.
+        figures: For each figure's name, a function that draws it with a title.
+        decisive: Whether `words` says which algorithm the model runs, and so joins the verdict.
+        lacks: If a part of the analysis did not apply, the reason.
     """
 
     values: Mapping[str, Any] = field(default_factory=dict)
@@ -46,81 +53,99 @@ class Finding:
 
 @dataclass(frozen=True, eq=False)
 class Subject:
-    """A model on a task, and fresh examples of that.
+    """What an analysis is given: a model, its task, and fresh examples.
 
     Attributes:
-        untrained: The same model as it was built, for comparison, if that is known.
+        model: The trained model.
+        task: The task that it was trained on.
+        key: The random key for the examples.
+        untrained: The same model at initialisation, if that is known.
     """
 
     model: SequenceModel
     task: Task
     key: PRNGKeyArray
     untrained: SequenceModel | None = None
-    _known: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     def examples(self, count: int) -> Example:
-        """A batch, with token ids if the task has those."""
+        """A batch of `count` examples. The inputs of a token task are ids."""
         return run_once(draw_compact)(self.task, self.key, count)
 
-    def once(self, work: Callable[["Subject"], T]) -> T:
-        """`work(self)`, computed once for all the analyses that need it."""
-        if work not in self._known:
-            self._known[work] = work(self)
-        return self._known[work]
-
-    def if_applicable(self, work: Callable[["Subject"], T]) -> T | None:
-        """The same, or `None` where that does not apply."""
-        try:
-            return self.once(work)
-        except NotApplicable:
-            return None
-
-    @functools.cached_property
+    @cached_property
     def length(self) -> int:
+        """The task's sequence length."""
         return sequence_length(self.task)
 
-    @functools.cached_property
+    @cached_property
     def batch(self) -> Example:
-        """About 8,000 positions, as rows."""
+        """A batch of about 8,000 positions, with one-hot vectors in place of token ids."""
         return with_rows(self.task, self.examples(max(20, min(1024, 8192 // self.length))))
 
-    @functools.cached_property
-    def inputs(self) -> Float[np.ndarray, "batch time in"]:
+    @cached_property
+    def inputs(self) -> Inputs:
+        """The inputs of `batch`, in float64."""
         return np.asarray(self.batch.inputs, np.float64)
 
-    @functools.cached_property
+    @cached_property
     def scored(self) -> Bool[np.ndarray, "batch time"]:
+        """Which positions of `batch` count towards the loss."""
         return np.asarray(self.batch.weights) != 0
 
-    @functools.cached_property
+    @cached_property
     def outputs(self) -> Float[np.ndarray, "batch time out"]:
+        """The model's outputs on `batch`, in float64."""
         return self.run(self.inputs)
 
-    def run(
-        self, inputs: Float[np.ndarray, "batch time in"]
-    ) -> Float[np.ndarray, "batch time out"]:
+    def run(self, inputs: Inputs) -> Float[np.ndarray, "batch time out"]:
+        """The model's outputs on other inputs. It computes in the task's dtype."""
         return np.asarray(_run(self.model, inputs.astype(self.batch.inputs.dtype)), np.float64)
 
-    def miss(self, outputs: Float[np.ndarray, "batch time out"]) -> float:
-        """How far outputs are from the targets, relative to those; infinite for classification."""
+    def target_error(self, outputs: Float[np.ndarray, "batch time out"]) -> float:
+        """The relative error of outputs on `batch`. It is infinite for a classification task."""
         if not isinstance(self.task.objective, SquaredError):
             return np.inf
         return relative_error(outputs[self.scored], np.asarray(self.batch.targets)[self.scored])
 
-    def attention(self) -> LinearAttention:
-        """The task's own attention layer."""
-        if not isinstance(layer := reference(self.task), LinearAttention):
-            raise NotApplicable("the task names no linear attention layer to compare with.")
-        if layer.in_size > MAX_ATTENTION_INPUTS:
-            raise NotApplicable(
-                f"this takes an attention layer of at most {MAX_ATTENTION_INPUTS} inputs, and the "
-                f"task's has {layer.in_size}."
-            )
-        return layer
-
 
 @eqx.filter_jit
-def _run(
-    model: SequenceModel, inputs: Real[Any, "batch time in"]
-) -> Float[Array, "batch time out"]:
+def _run(model: SequenceModel, inputs: Float[Any, "batch time in"]) -> Array:
     return jax.vmap(model)(inputs)
+
+
+@contextmanager
+def capability_test(predictor: Predictor, xs: Float[ArrayLike, "time in"], lack: str) -> Iterator:
+    """Raise `NotApplicable`, with `lack` as the reason, if the block cannot trace the predictor.
+
+    The plain call is traced first and unguarded, so that a bug in it is not reported as a lack.
+    """
+    jax.eval_shape(lambda xs: predictor(xs), xs)
+    try:
+        yield
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise NotApplicable(f"{lack}: {summarise(error)}") from error
+
+
+def require_reverse_mode(model: SequenceModel, xs: Float[ArrayLike, "time in"]) -> None:
+    """Decline a model that `jax.grad` refuses, such as one with a `jax.lax.while_loop`."""
+    with capability_test(model, xs, "the model has no reverse-mode derivative"):
+        jax.eval_shape(jax.grad(lambda xs: model(xs).sum()), xs)
+
+
+def require_length(model: SequenceModel, xs: Float[ArrayLike, "time in"], length: int) -> None:
+    """Decline a model whose cache or position embedding is too short for this length."""
+    with capability_test(model, xs, f"the model cannot read {length} positions"):
+        jax.eval_shape(lambda xs: model(jnp.resize(xs, (length, xs.shape[1]))), xs)
+
+
+def scale_for_model(count: int, model: SequenceModel) -> int:
+    """`count` examples, or for a large model fewer, down to an eighth."""
+    return math.ceil(count * np.clip(LARGE_MODEL / max(parameter_count(model), 1), 1 / 8, 1))
+
+
+def map_in_batches(function: Callable[..., PyTree], *arguments: PyTree, size: int = 16) -> PyTree:
+    """`jax.lax.map` with the last batch padded, since a shorter one is compiled separately."""
+    count = len(jax.tree.leaves(arguments)[0])
+    size = min(size, count or 1)
+    padded = jax.tree.map(lambda x: x[np.arange(count + -count % size) % count], arguments)
+    results = jax.lax.map(lambda example: function(*example), padded, batch_size=size)
+    return jax.tree.map(lambda y: y[:count], results)

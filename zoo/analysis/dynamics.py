@@ -1,49 +1,165 @@
-"""The state over one sequence, and how far back the gradient reaches."""
+"""A model's hidden states, the eigenvalues of its transitions, and its gradients through time."""
 
+import math
+from collections.abc import Callable
 from functools import partial
+from itertools import cycle
+from typing import Any, NamedTuple
 
+import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, ArrayLike, Complex, Float
 from matplotlib.figure import Figure
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import connected_components
 
-from zoo.analysis.contract import Finding, Subject
-from zoo.analysis.probes import gradient_flow, hidden_states
-from zoo.analysis.state_parts import Part, state_parts
-from zoo.model import spectral_radius
-from zoo.report.style import literal, new_figure
+from zoo._typing import typed
+from zoo.analysis.contract import (
+    Finding,
+    NotApplicable,
+    Subject,
+    map_in_batches,
+    require_reverse_mode,
+)
+from zoo.hooks import Layered
+from zoo.model import SequenceModel, State, spectral_radius
+from zoo.report.style import COLOURS, MARKERS, literal, new_figure
+from zoo.task import has_ids
 
-_SHOWN_VALUES = 64
+MAX_STATE_SIZE = 4096
+MAX_TOKENS = 8
+DRAWN_VALUES = 64
+
+REAL_TOLERANCE = 0.02
+"""Rounding splits a repeated eigenvalue, so smaller imaginary parts do not count as a rotation."""
+
+
+class StatePart(NamedTuple):
+    """One floating-point array of a state, and its columns in `hidden_states`."""
+
+    layer: str
+    name: str
+    columns: slice
+
+    @property
+    def size(self) -> int:
+        return self.columns.stop - self.columns.start
+
+
+def state_parts(model: SequenceModel) -> list[StatePart]:
+    """The arrays of the state, each named by its layer, its path and its shape."""
+    state = model.init_state()
+    layers = [("", state)]
+    if isinstance(model, Layered):
+        layers = zip(model.layer_names(), state, strict=True)
+    parts, start = [], 0
+    for layer, layer_state in layers:
+        for path, leaf in jax.tree.leaves_with_path(layer_state):
+            if eqx.is_inexact_array(leaf) and leaf.size:
+                end = start + len(jax.eval_shape(_flatten, leaf))
+                shape = "×".join(map(str, leaf.shape)) or "1"
+                name = f"{layer} state{jax.tree_util.keystr(path)} ({shape})".lstrip()
+                parts.append(StatePart(layer, name, slice(start, end)))
+                start = end
+    return parts
+
+
+def _flatten(state: State) -> Float[Array, " state"]:
+    leaves = [leaf.ravel() for leaf in jax.tree.leaves(state) if eqx.is_inexact_array(leaf)]
+    real = [jnp.append(x.real, x.imag) if jnp.iscomplexobj(x) else x for x in leaves]
+    return jnp.concatenate([jnp.zeros(0, jnp.float32), *real])
+
+
+@eqx.filter_jit
+def scan_states(
+    model: SequenceModel, xs: Float[Array, "time in"], select: Callable[[Array], Any] = jnp.asarray
+) -> Any:
+    """`select` of the flattened state after each input."""
+
+    def advance(state: State, x: Array) -> tuple[State, Any]:
+        state, _ = model.step(state, x)
+        return state, select(_flatten(state))
+
+    # The first step may widen the state's dtypes, which a scan's carry must not do.
+    state, first = advance(model.init_state(), xs[0])
+    _, rest = jax.lax.scan(advance, state, xs[1:])
+    return jax.tree.map(lambda x, more: jnp.concatenate([x[None], more]), first, rest)
+
+
+@typed
+def hidden_states(
+    model: SequenceModel, xs: Float[ArrayLike, "time in"]
+) -> Float[Array, "time state"]:
+    """A model's state after each input, with its floating-point arrays flattened to one vector.
+
+    A complex array gives its real parts, and then its imaginary parts.
+
+    Args:
+        model: Any model.
+        xs: One sequence, with one-hot vectors in place of token ids.
+    """
+    return scan_states(model, jnp.asarray(xs))
 
 
 def states(subject: Subject) -> Finding:
-    """The state over one sequence, and the spectral radius of any fixed recurrence."""
+    """Plot the state over one sequence, and give the spectral radius of a fixed recurrence."""
     values = {"spectral_radius": spectral_radius(subject.model)}
-    if not (parts := state_parts(subject.model)):
+    parts = state_parts(subject.model)
+    if not parts:
         return Finding(values, lacks="the model has no floating-point state.")
-    rows = np.asarray(hidden_states(subject.model, subject.batch.inputs[0]))
-    return Finding(values, figures={"states": partial(_draw_states, rows, parts)})
+    history = np.asarray(hidden_states(subject.model, subject.batch.inputs[0]))
+    return Finding(values, figures={"states": partial(_draw_states, history, parts)})
 
 
-def gradients(subject: Subject) -> Finding:
-    """The norm of the last output's gradient, against distance in time."""
-    norms = gradient_flow(subject.model, subject.batch.inputs[:32]).tolist()
-    return Finding({"gradient_flow": norms}, figures={"gradient-flow": partial(_draw_flow, norms)})
-
-
-def _draw_states(rows: Float[np.ndarray, "time state"], parts: list[Part]) -> Figure:
-    title = f"The state over one sequence: the {_SHOWN_VALUES} values of each part that move most"
+def _draw_states(history: Float[np.ndarray, "time state"], parts: list[StatePart]) -> Figure:
+    title = f"The state over one sequence: the {DRAWN_VALUES} values of each part that move most"
     figure, (panel,) = new_figure(title, size=(8.5, 2.6 + 0.4 * len(parts)))
+    style = {"cmap": "RdBu_r", "vmin": -1, "vmax": 1, "aspect": "auto", "interpolation": "none"}
     for index, part in enumerate(parts):
-        own = rows[:, part.columns]
-        own = own[:, np.sort(np.argsort(-own.std(0))[:_SHOWN_VALUES])]
-        extent = (-0.5, len(rows) - 0.5, index + 0.46, index - 0.46)
-        style = {"cmap": "RdBu_r", "vmin": -1, "vmax": 1, "aspect": "auto", "interpolation": "none"}
-        panel.imshow((own / (abs(own).max(0) + 1e-30)).T, extent=extent, **style)
+        values = history[:, part.columns]
+        values = values[:, np.sort(np.argsort(-values.std(0))[:DRAWN_VALUES])]
+        extent = (-0.5, len(history) - 0.5, index + 0.46, index - 0.46)
+        panel.imshow((values / (abs(values).max(0) + 1e-30)).T, extent=extent, **style)
     figure.colorbar(panel.images[0], label="value / its largest")
     panel.set_yticks(range(len(parts)), [literal(part.name) for part in parts], fontsize=8)
     panel.set(xlabel="position", ylim=(len(parts) - 0.5, -0.5))
     panel.grid(False)
     return figure
+
+
+@typed
+def gradient_flow(
+    model: SequenceModel, inputs: Float[ArrayLike, "batch time in"]
+) -> Float[np.ndarray, " time"]:
+    """The norm of `∂y_T / ∂x_{T-k}` for each distance `k` from the last position `T`.
+
+    It is exact for up to 16 outputs. For more, it is estimated from 16 random directions.
+
+    Args:
+        model: Any model with reverse-mode derivatives.
+        inputs: The sequences over which the root mean square is taken.
+    """
+    inputs = jnp.asarray(inputs)
+    require_reverse_mode(model, inputs[0])
+
+    def squared_norms(xs: Array) -> Array:
+        y, backward = jax.vjp(lambda xs: model(xs)[-1], xs)
+        if len(y) <= 16:
+            directions = jnp.eye(len(y), dtype=y.dtype)
+        else:
+            directions = jax.random.rademacher(jax.random.key(0), (16, len(y)), y.dtype) / 4
+        return jnp.square(jax.vmap(backward)(directions)[0]).sum((0, 2))
+
+    squares = jax.jit(lambda xs: map_in_batches(squared_norms, xs, size=8))(inputs)
+    return np.sqrt(np.asarray(squares, np.float64).mean(0))[::-1]
+
+
+def gradients(subject: Subject) -> Finding:
+    """Plot the norm of the last output's gradient against distance in time."""
+    norms = gradient_flow(subject.model, subject.batch.inputs[:32]).tolist()
+    return Finding({"gradient_flow": norms}, figures={"gradient-flow": partial(_draw_flow, norms)})
 
 
 def _draw_flow(norms: list[float]) -> Figure:
@@ -52,4 +168,86 @@ def _draw_flow(norms: list[float]) -> Figure:
     panel.set(xlabel="distance back from the last position", ylabel="‖∂ last output / ∂ input‖")
     if max(norms) > 0:
         panel.set_yscale("log")
+    return figure
+
+
+def transitions(subject: Subject) -> Finding:
+    """Plot the eigenvalues of ∂ next state / ∂ state, for each token and layer."""
+    parts = state_parts(subject.model)
+    size = sum(part.size for part in parts)
+    if not 0 < size <= MAX_STATE_SIZE:
+        raise NotApplicable(f"this takes a state of 1 to {MAX_STATE_SIZE:,} values, not {size:,}.")
+    xs = subject.batch.inputs[0]
+    require_reverse_mode(subject.model, xs)
+    prefix = xs[: max(1, len(xs) // 2)]
+    spectra = {part.layer: {} for part in parts}
+    for token, x in _next_inputs(subject, len(prefix)).items():
+        matrix = np.asarray(_state_jacobian(subject.model, prefix, x), np.float64)
+        if not np.isfinite(matrix).all():
+            raise NotApplicable("the model's transition is not finite.")
+        for layer, by_token in spectra.items():
+            columns = [part.columns for part in parts if part.layer == layer]
+            span = slice(columns[0].start, columns[-1].stop)
+            by_token[token] = _eigenvalues(matrix[span, span])
+    every = np.concatenate([x for by_token in spectra.values() for x in by_token.values()])
+    values = {
+        "largest_modulus": float(abs(every).max()),
+        "least_real_part": float(np.real(every).min()),
+        "largest_imaginary_part": float(np.imag(every).max()),
+    }
+    kind = "include complex ones, which rotate the state"
+    if values["largest_imaginary_part"] < REAL_TOLERANCE:
+        kind = f"are all within {REAL_TOLERANCE} of the real axis"
+    words = (
+        f"Its transitions' eigenvalues {kind}. The least real part is "
+        f"{values['least_real_part']:.2f}, and the largest modulus {values['largest_modulus']:.2f}."
+    )
+    return Finding({"transitions": values}, words, {"transitions": partial(_draw_spectra, spectra)})
+
+
+def _next_inputs(subject: Subject, start: int) -> dict[str, Array]:
+    """The most frequent tokens or, for a task without tokens, the inputs from `start` on."""
+    examples = subject.examples(32)
+    if not has_ids(examples):
+        positions = range(min(start, subject.length - 1), subject.length)
+        return {f"input {i}": subject.batch.inputs[0, i] for i in positions[:MAX_TOKENS]}
+    tokens, counts = np.unique(np.asarray(examples.inputs), return_counts=True)
+    frequent = np.sort(tokens[np.argsort(-counts, kind="stable")[:MAX_TOKENS]])
+    return {f"token {token}": jax.nn.one_hot(token, subject.task.in_size) for token in frequent}
+
+
+@eqx.filter_jit
+def _state_jacobian(
+    model: SequenceModel, prefix: Float[Array, "time in"], x: Float[Array, " in"]
+) -> Float[Array, "state state"]:
+    state, _ = model.scan(model.init_state(), prefix)
+    rows = eqx.filter_jacrev(lambda state: _flatten(model.step(state, x)[0]))(state)
+    # For a complex input, JAX gives ∂/∂real - i ∂/∂imaginary.
+    return jax.vmap(_flatten)(jax.tree.map(jnp.conj, rows))
+
+
+def _eigenvalues(matrix: Float[np.ndarray, "state state"]) -> Complex[np.ndarray, " state"]:
+    """A transition is sparse, and its eigenvalues are those of its strongly connected blocks."""
+    count, labels = connected_components(csr_array(matrix), connection="strong")
+    blocks = (np.flatnonzero(labels == label) for label in range(count))
+    return np.concatenate([np.linalg.eigvals(matrix[np.ix_(x, x)]) for x in blocks], dtype=complex)
+
+
+def _draw_spectra(spectra: dict[str, dict[str, Complex[np.ndarray, " _"]]]) -> Figure:
+    columns = min(len(spectra), 4)
+    rows = math.ceil(len(spectra) / columns)
+    size = (max(4.0, 7 / columns), 4.3)
+    figure, panels = new_figure("Each token's transition eigenvalues", rows, columns, size)
+    circle = np.exp(2j * np.pi * np.linspace(0, 1, 200))
+    for panel, (layer, by_token) in zip(panels, spectra.items(), strict=False):
+        panel.plot(np.real(circle), np.imag(circle), color="0.6", linewidth=1)
+        for (token, x), colour, marker in zip(by_token.items(), cycle(COLOURS), cycle(MARKERS)):
+            style = {"color": colour, "markerfacecolor": "none", "markersize": 6}
+            panel.plot(np.real(x), np.imag(x), marker, label=token, **style)
+        panel.set_title(literal(layer), fontsize=10)
+        panel.set(xlabel="real part", ylabel="imaginary part", aspect="equal")
+    for panel in panels[len(spectra) :]:
+        panel.remove()
+    handles = panels[0].lines[1:]
+    figure.legend(handles=handles, frameon=False, loc="outside right center", fontsize=8)
     return figure

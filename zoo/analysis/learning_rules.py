@@ -1,129 +1,194 @@
 """Which learning rule a model applies in context.
 
-Every rule here predicts `ŷ = Σ_s w_s y_s`, and differs in the weight `w_s` that it gives example
-`s`. A model's own weight is `∂ŷ/∂y_s`.
+A linear learner predicts `ŷ = Σ_s w_s y_s` for a query `x`, and a model's own weight `w_s` is
+`∂ŷ/∂y_s`. Every rule here belongs to one family, which gives example `s` of `n` the weight
+
+    w_s = η c_s γ^(n-s) x_sᵀ Π_{t>s} (I - ε |η| c_t x_t x_tᵀ) P x,    c_s = ‖x_s‖^(-2ν).
+
+With `G = Σ_s c_s γ^(n-s) x_s x_sᵀ`, the preconditioner `P` is `(I + p |η| G)⁻¹`, or for `k` steps
+of gradient descent `Σ_{j<k} (I - p |η| G)^j`.
 """
 
-from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.optimize
 from jaxtyping import Array, Float
 from matplotlib.figure import Figure
 
-from zoo.analysis.applicability import NotApplicable, require_reverse_mode
-from zoo.analysis.batching import in_batches
-from zoo.analysis.contract import Finding, Subject
-from zoo.analysis.rule_family import Learner, Weights, fit
+from zoo.analysis.contract import (
+    Finding,
+    NotApplicable,
+    Subject,
+    map_in_batches,
+    require_reverse_mode,
+)
 from zoo.model import SequenceModel
 from zoo.report.style import new_figure
 from zoo.task import Task
 from zoo.training.compiling import run_once
 
-FITS = 0.8
-"""The R² from which a rule fits."""
-
-CLEARLY = 2.0
-"""A fit beats another clearly if the other leaves this many times as much unexplained."""
-
-NEGLIGIBLE = 1e-3
-"""Two fits are the same if each leaves no more than this of the other unexplained."""
-
-LEARNS = 0.1
-"""A model learns if it removes this share of the error that the best gradient step removes."""
-
 MAX_RANK = 128
 
+MIN_R2 = 0.8
+"""A rule with a lower R² does not fit."""
 
-class _Rule(NamedTuple):
-    """A part of the family: where its fit may start, and what may move from there."""
+CLEAR_RATIO = 2.0
+"""A fit beats another clearly if the other's `1 - R²` is this many times its own."""
 
-    title: str
-    starts: list[Learner]
-    free: Mapping[str, tuple[float, float]]
-    special_cases: tuple[str, ...] = ()
+NEGLIGIBLE = 1e-3
+"""Two fits count as the same if they differ by no more than this in R²."""
 
+MIN_GAIN = 0.1
+"""A model learns if it removes this share of the loss that the best gradient step removes."""
 
-_STEP, _SHARE = {"step": (0.0, np.inf)}, (0.0, 1.0)
-_ANY_DECAY = (0.0, 1.25)
-_RULES = {
-    "gd": _Rule("one step of gradient descent", [Learner(1.0)], _STEP),
-    "decayed-sum": _Rule(
-        "a decayed sum with no error term",
-        [Learner(1.0)],
-        _STEP | {"decay": _ANY_DECAY, "normalised": _SHARE},
-        ("gd",),
-    ),
-    "online-delta": _Rule(
-        "the online delta rule",
-        [Learner(1.0, error=1.0), Learner(1.0, error=1.0, normalised=1.0)],
-        _STEP | {"decay": _SHARE, "normalised": _SHARE},
-        ("gd", "decayed-sum"),
-    ),
-    "gd-steps": _Rule(
-        "several steps of gradient descent",
-        [Learner(1.0, preconditioning=1.0, steps=k) for k in (2, 3, 4, 5, 6, 8, 12, 32)],
-        _STEP,
-        ("gd", "least-squares"),
-    ),
-    "ridge": _Rule(
-        "ridge regression",
-        [Learner(1.0, preconditioning=1.0)],
-        _STEP | {"decay": _SHARE},
-        ("gd", "decayed-sum", "least-squares"),
-    ),
-    "least-squares": _Rule("least squares", [Learner(1e9, preconditioning=1.0)], {}),
-}
-_FAMILY = {
-    "step": (-np.inf, np.inf),
-    "decay": _ANY_DECAY,
-    "error": (0.0, np.inf),
-    "preconditioning": (0.0, np.inf),
-    "normalised": _SHARE,
-}
+Bounds: TypeAlias = dict[str, tuple[float, float]]
 
 
-class _Observed(NamedTuple):
-    """Sequences, and what the model does with them."""
+class _Data(NamedTuple):
+    """Regression problems, with the model's prediction for each and its weight on each example."""
 
     xs: Float[np.ndarray, "batch pairs size"]
     ys: Float[np.ndarray, "batch pairs out"]
     query: Float[np.ndarray, "batch size"]
-    answers: Float[np.ndarray, "batch out"]
-    weights: Weights
+    predictions: Float[np.ndarray, "batch out"]
+    weights: Float[np.ndarray, "batch pairs"]
     targets: Float[np.ndarray, "batch out"]
 
-    def answers_of(self, learner: Learner) -> Float[np.ndarray, "batch out"]:
-        return np.einsum("bs,bso->bo", learner.weights(self.xs, self.query), self.ys)
 
-    def r2(self, learner: Learner) -> float:
-        return _r2(learner.weights(self.xs, self.query), self.weights)
+@dataclass(frozen=True)
+class _Learner:
+    """A member of the family. The defaults give one step of gradient descent.
+
+    Attributes:
+        step: The step size η.
+        decay: γ, the factor by which it forgets at each example.
+        error: ε, the strength of the error term, which is 1 in the delta rule.
+        preconditioning: p, which is 1 in ridge regression and in several steps of descent.
+        normalised: ν, which is 1 if each example's step is divided by `‖x‖²`.
+        steps: k, or `None` for the inverse.
+    """
+
+    step: float = 1.0
+    decay: float = 1.0
+    error: float = 0.0
+    preconditioning: float = 0.0
+    normalised: float = 0.0
+    steps: int | None = None
+
+    def weights(self, data: _Data) -> Float[np.ndarray, "batch pairs"]:
+        xs, query = data.xs, data.query
+        scales = (np.einsum("bsi,bsi->bs", xs, xs) + 1e-30) ** -self.normalised
+        decayed = scales * self.decay ** np.arange(xs.shape[1])[::-1]
+        if self.preconditioning:
+            gram = (xs * decayed[..., None]).mT @ xs
+            query = self._precondition(self.preconditioning * abs(self.step) * gram, query)
+        if not self.error:
+            return self.step * decayed * np.einsum("bsi,bi->bs", xs, query)
+        overlaps, erased = np.empty_like(scales), self.error * abs(self.step) * scales
+        for s in reversed(range(xs.shape[1])):
+            overlaps[:, s] = np.einsum("bi,bi->b", xs[:, s], query)
+            query = query - (erased[:, s] * overlaps[:, s])[:, None] * xs[:, s]
+        return self.step * decayed * overlaps
+
+    def predictions(self, data: _Data) -> Float[np.ndarray, "batch out"]:
+        return np.einsum("bs,bso->bo", self.weights(data), data.ys)
+
+    def r2(self, data: _Data) -> float:
+        return _r2(self.weights(data), data.weights)
+
+    def _precondition(
+        self, gram: Float[np.ndarray, "batch size size"], query: Float[np.ndarray, "batch size"]
+    ) -> Float[np.ndarray, "batch size"]:
+        if self.steps is None:
+            # The second term keeps the identity from being lost to rounding beside a huge `G`.
+            ridge = 1 + 1e-13 * np.linalg.trace(gram)[:, None, None]
+            return np.linalg.solve(gram + ridge * np.eye(gram.shape[1]), query[..., None])[..., 0]
+        total = query
+        for _ in range(self.steps - 1):
+            total = query + total - np.einsum("bij,bj->bi", gram, total)
+        return total
 
 
-def _r2(predicted: np.ndarray, wanted: np.ndarray) -> float:
-    """Zero where there is nothing to explain."""
-    if not (variance := wanted.var()):
-        return 0.0
-    return float(np.nan_to_num(1 - np.square(predicted - wanted).mean() / variance, nan=-np.inf))
+class _Rule(NamedTuple):
+    """A named part of the family: the initial values of its fit, and its free parameters."""
+
+    title: str
+    initial: list[_Learner]
+    free: Bounds
+    special_cases: tuple[str, ...] = ()
 
 
-@run_once
-def _differentiate(model: SequenceModel, task: Task, inputs: Array) -> tuple[Array, ...]:
-    def one(xs: Float[Array, "time in"]) -> tuple[Array, ...]:
-        shown: Any = task.demonstration
-        by_target = jax.vmap(shown)(jax.jacrev(lambda xs: model(xs)[-1])(xs))[1]
-        return *shown(xs), model(xs)[-1], jnp.einsum("oso->s", by_target) / task.out_size
+_POSITIVE, _FRACTION, _ANY_DECAY = (0.0, np.inf), (0.0, 1.0), (0.0, 1.25)
+_RULES = {
+    "gd": _Rule("one step of gradient descent", [_Learner()], free={"step": _POSITIVE}),
+    "decayed-sum": _Rule(
+        "a decayed sum with no error term",
+        [_Learner()],
+        free={"step": _POSITIVE, "decay": _ANY_DECAY, "normalised": _FRACTION},
+        special_cases=("gd",),
+    ),
+    "online-delta": _Rule(
+        "the online delta rule",
+        [_Learner(error=1.0), _Learner(error=1.0, normalised=1.0)],
+        free={"step": _POSITIVE, "decay": _FRACTION, "normalised": _FRACTION},
+        special_cases=("gd", "decayed-sum"),
+    ),
+    "gd-steps": _Rule(
+        "several steps of gradient descent",
+        [_Learner(preconditioning=1.0, steps=k) for k in (2, 3, 4, 5, 6, 8, 12, 32)],
+        free={"step": _POSITIVE},
+        special_cases=("gd", "least-squares"),
+    ),
+    "ridge": _Rule(
+        "ridge regression",
+        [_Learner(preconditioning=1.0)],
+        free={"step": _POSITIVE, "decay": _FRACTION},
+        special_cases=("gd", "decayed-sum", "least-squares"),
+    ),
+    "least-squares": _Rule("least squares", [_Learner(step=1e9, preconditioning=1.0)], free={}),
+}
+_WHOLE_FAMILY = {
+    "step": (-np.inf, np.inf),
+    "decay": _ANY_DECAY,
+    "error": _POSITIVE,
+    "preconditioning": _POSITIVE,
+    "normalised": _FRACTION,
+}
 
-    return in_batches(one, inputs)
+
+def algorithm(subject: Subject) -> Finding:
+    """On in-context regression, find the learning rule that weighs examples as the model does."""
+    data = _measure(subject)
+    train = _Data(*(x[: len(x) // 2] for x in data))
+    test = _Data(*(x[len(x) // 2 :] for x in data))
+    learners = {name: _fit_rule(rule, train) for name, rule in _RULES.items()}
+    r2 = {name: learner.r2(test) for name, learner in learners.items()}
+    candidates = _unbeaten(learners, r2, test)
+    best = learners[candidates[0]]
+    family = _fit_family(best, train)
+    values = {
+        "r2": r2,
+        "constants": {name: _constants(_RULES[name], x) for name, x in learners.items()},
+        # The weights are derivatives, which a model can share with a rule that predicts otherwise.
+        "output_r2": _r2(best.predictions(test), test.predictions),
+        "family": asdict(family) | {"r2": family.r2(test)},
+        "relative_loss": _relative_loss(data.predictions, data.targets),
+    }
+    name, candidates, words = _conclude(candidates, values, data)
+    values = {"name": name, "candidates": candidates, **values}
+    figures = {"algorithm": partial(_draw, learners, test)}
+    return Finding({"algorithm": values}, words, figures, decisive=True)
 
 
-def _observe(subject: Subject) -> _Observed:
+def _measure(subject: Subject) -> _Data:
     inputs, targets = subject.batch.inputs[:512], subject.batch.targets[:512, -1]
-    if (shown := subject.task.demonstration(inputs[0])) is None or not len(shown[0]):
+    shown = subject.task.demonstration(inputs[0])
+    if shown is None or not len(shown[0]):
         raise NotApplicable("the task shows no examples of a function.")
     pairs, size = shown[0].shape
     if min(pairs, size) > MAX_RANK:
@@ -131,87 +196,110 @@ def _observe(subject: Subject) -> _Observed:
             f"this takes at most {MAX_RANK} examples or at most {MAX_RANK} dimensions, and the "
             f"task has {pairs} and {size}."
         )
-    require_reverse_mode("the model", subject.model, inputs[0])
+    require_reverse_mode(subject.model, inputs[0])
     arrays = (*_differentiate(subject.model, subject.task, inputs), targets)
-    seen = _Observed(*(np.asarray(x, np.float64) for x in arrays))
-    if not all(np.isfinite(x).all() for x in seen):
+    data = _Data(*(np.asarray(x, np.float64) for x in arrays))
+    if not all(np.isfinite(x).all() for x in data):
         raise NotApplicable("the model's outputs or gradients are not finite.")
     if size <= pairs:
-        return seen
-    # No learner leaves the span of the examples, and a basis of that is smaller.
-    basis = np.linalg.qr(seen.xs.transpose(0, 2, 1)).Q
-    return seen._replace(xs=seen.xs @ basis, query=np.einsum("bi,bij->bj", seen.query, basis))
+        return data
+    # No learner leaves the span of the examples, so a basis of that span is enough.
+    basis = np.linalg.qr(data.xs.mT).Q
+    return data._replace(xs=data.xs @ basis, query=np.einsum("bi,bij->bj", data.query, basis))
 
 
-def algorithm(subject: Subject) -> Finding:
-    """On regression, the learning rule that weighs the examples as the model does."""
-    seen = _observe(subject)
-    known = _Observed(*(x[: len(x) // 2] for x in seen))
-    unseen = _Observed(*(x[len(x) // 2 :] for x in seen))
-    learners = {name: _fit_rule(rule, known) for name, rule in _RULES.items()}
-    r2 = {name: unseen.r2(learner) for name, learner in learners.items()}
-    candidates = _unbeaten(learners, r2, unseen)
-    family = _fit_family(learners[candidates[0]], known)
-    values = {
-        "r2": r2,
-        "constants": {name: _constants(_RULES[name], x) for name, x in learners.items()},
-        # The weights are slopes. A model can have a rule's slopes and answer something else.
-        "output_r2": _r2(unseen.answers_of(learners[candidates[0]]), unseen.answers),
-        "family": asdict(family) | {"r2": unseen.r2(family)},
-        "relative_loss": _relative_loss(seen.answers, seen.targets),
-    }
-    if objection := _objection(seen, candidates[0], values):
-        name, candidates, words = None, [], objection
-    elif len(candidates) > 1:
-        name, words = None, _tie(candidates, r2)
-    else:
-        name, words = _winner(candidates[0], values)
-    values = {"name": name, "candidates": candidates, **values}
-    figures = {"algorithm": partial(_draw, learners, unseen)}
-    return Finding({"algorithm": values}, words, figures, decisive=True)
+@run_once
+def _differentiate(model: SequenceModel, task: Task, inputs: Array) -> tuple[Array, ...]:
+    demonstration: Any = task.demonstration
+
+    def one(sequence: Float[Array, "time in"]) -> tuple[Array, ...]:
+        xs, ys, query = demonstration(sequence)
+        jacobian = jax.jacrev(lambda sequence: model(sequence)[-1])(sequence)
+        _, by_ys, _ = jax.vmap(demonstration)(jacobian)
+        return xs, ys, query, model(sequence)[-1], jnp.einsum("oso->s", by_ys) / task.out_size
+
+    return map_in_batches(one, inputs)
 
 
-def _projection(found: np.ndarray, wanted: np.ndarray) -> float:
-    """The factor that brings `found` nearest to `wanted`."""
-    return float(np.vdot(found, wanted) / (np.vdot(found, found) + 1e-300))
+def _r2(predicted: np.ndarray, observed: np.ndarray) -> float:
+    if not observed.var():
+        return 0.0
+    r2 = 1 - np.square(predicted - observed).mean() / observed.var()
+    return float(np.nan_to_num(r2, nan=-np.inf))
 
 
-def _fit_rule(rule: _Rule, known: _Observed) -> Learner:
-    """Each start is tried at several steps, about the one that its weights' size suggests."""
+def _relative_loss(predictions: np.ndarray, targets: np.ndarray) -> float:
+    return float(np.square(predictions - targets).sum() / (np.square(targets).sum() + 1e-300))
+
+
+def _best_scale(x: np.ndarray, target: np.ndarray) -> float:
+    return float(np.vdot(x, target) / (np.vdot(x, x) + 1e-300))
+
+
+def _fit(initial: list[_Learner], free: Bounds, data: _Data) -> _Learner:
+    """Fit the free parameters to the model's weights by least squares, from the best of `initial`.
+
+    Step sizes span orders of magnitude, so `step` is fitted as a multiple of its initial value.
+    """
+    norm = np.linalg.norm(data.weights) or 1.0
+
+    def residuals(learner: _Learner) -> Float[np.ndarray, " weights"]:
+        differences = (learner.weights(data) - data.weights).ravel() / norm
+        return np.nan_to_num(differences, nan=1e6).clip(-1e6, 1e6)  # A large step overflows.
+
+    def learner_at(point: Float[np.ndarray, " free"]) -> _Learner:
+        values = dict(zip(free, point.tolist(), strict=True))
+        values["step"] *= start.step
+        return replace(start, **values)
+
+    start = min(initial, key=lambda learner: np.square(residuals(learner)).sum())
+    solution = scipy.optimize.least_squares(
+        lambda point: residuals(learner_at(point)),
+        x0=[1.0 if name == "step" else getattr(start, name) for name in free],
+        bounds=np.transpose(list(free.values())),
+        method="dogbox",  # It can start on a bound, and stay there.
+        ftol=1e-4,
+        max_nfev=30,
+    )
+    return learner_at(solution.x)
+
+
+def _fit_rule(rule: _Rule, data: _Data) -> _Learner:
+    if not rule.free:
+        (learner,) = rule.initial
+        return replace(learner, step=learner.step / (np.square(data.xs).mean() + 1e-30))
     fits = []
-    for start in rule.starts:
-        if rule.free:
-            plain = Learner(1.0, normalised=start.normalised).weights(known.xs, known.query)
-            step = abs(_projection(plain, known.weights)) / (start.steps or 1)
-            starts = [replace(start, step=step * factor) for factor in (1, 1.5, 2.5, 5, 20)]
-        else:
-            starts = [replace(start, step=start.step / (np.square(known.xs).mean() + 1e-30))]
-        fits.append(fit(starts, rule.free, known.xs, known.query, known.weights))
-    return max(fits, key=known.r2)
+    for learner in rule.initial:
+        # Try several step sizes, from the one that the size of the model's weights suggests.
+        unit_step = _Learner(normalised=learner.normalised).weights(data)
+        step = abs(_best_scale(unit_step, data.weights)) / (learner.steps or 1)
+        initial = [replace(learner, step=step * factor) for factor in (1, 1.5, 2.5, 5, 20)]
+        fits.append(_fit(initial, rule.free, data))
+    return max(fits, key=lambda learner: learner.r2(data))
 
 
-def _fit_family(best: Learner, known: _Observed) -> Learner:
-    """From the best rule, or from a plain step of either sign."""
-    plain = Learner(_projection(Learner(1.0).weights(known.xs, known.query), known.weights))
-    fits = [fit([x], _FAMILY, known.xs, known.query, known.weights) for x in (best, plain)]
-    return max(fits, key=known.r2)
+def _fit_family(best_rule: _Learner, data: _Data) -> _Learner:
+    """Fit every parameter, from the best rule and from one gradient step of either sign."""
+    one_step = _Learner(step=_best_scale(_Learner().weights(data), data.weights))
+    fits = [_fit([learner], _WHOLE_FAMILY, data) for learner in (best_rule, one_step)]
+    return max(fits, key=lambda learner: learner.r2(data))
 
 
-def _constants(rule: _Rule, learner: Learner) -> dict[str, float]:
+def _constants(rule: _Rule, learner: _Learner) -> dict[str, float]:
     names = [*rule.free, "steps"] if learner.steps else rule.free
     return {name: getattr(learner, name) for name in names}
 
 
 def _beats(r2: float, rival: float) -> bool:
-    return 1 - rival > CLEARLY * (1 - r2) + 1e-6  # The last term is the weights' rounding.
+    return 1 - rival > CLEAR_RATIO * (1 - r2) + 1e-6  # The last term allows for rounding.
 
 
-def _unbeaten(learners: dict[str, Learner], r2: dict[str, float], unseen: _Observed) -> list[str]:
+def _unbeaten(learners: dict[str, _Learner], r2: dict[str, float], data: _Data) -> list[str]:
     """The rules that no other beats clearly, the best first.
 
-    A rule whose fit has become one of its special cases, as a decay of 1 does, is no rival to that.
+    A rule whose fit has become one of its special cases, as with a decay of 1, is left out.
     """
-    weights = {name: learner.weights(unseen.xs, unseen.query) for name, learner in learners.items()}
+    weights = {name: learner.weights(data) for name, learner in learners.items()}
     distinct = [
         name
         for name, rule in _RULES.items()
@@ -221,70 +309,62 @@ def _unbeaten(learners: dict[str, Learner], r2: dict[str, float], unseen: _Obser
     return [name for name in distinct if not _beats(r2[distinct[0]], r2[name])]
 
 
-def _relative_loss(answers: np.ndarray, targets: np.ndarray) -> float:
-    return float(np.square(answers - targets).sum() / (np.square(targets).sum() + 1e-300))
-
-
-def _objection(seen: _Observed, best: str, values: dict[str, Any]) -> str | None:
-    """Why not even the best rule describes the model, if it does not."""
-    one_step = seen.answers_of(Learner(1.0))
-    attainable = 1 - _relative_loss(_projection(one_step, seen.targets) * one_step, seen.targets)
-    if 1 - values["relative_loss"] <= LEARNS * attainable:
-        return (
+def _conclude(
+    candidates: list[str], values: dict[str, Any], data: _Data
+) -> tuple[str | None, list[str], str]:
+    """The rule's name if one wins, the candidates that remain, and the verdict."""
+    best, family = candidates[0], values["family"]
+    r2, decay = values["r2"][best], values["constants"][best].get("decay", 1.0)
+    evidence = (
+        f"R² is {r2:.3f} on the weights that it gives its examples, and "
+        f"{values['output_r2']:.3f} on its answers"
+    )
+    one_step = _Learner().predictions(data)
+    one_step_loss = _relative_loss(_best_scale(one_step, data.targets) * one_step, data.targets)
+    if 1 - values["relative_loss"] <= MIN_GAIN * (1 - one_step_loss):
+        words = (
             "No learning rule fits: it gains little or nothing from its examples. Its loss is "
             f"{values['relative_loss']:.2f} times that of always answering zero."
         )
-    r2, family = values["r2"][best], values["family"]
-    if family["r2"] >= FITS and family["r2"] - r2 > NEGLIGIBLE and _beats(family["r2"], r2):
-        return (
+        return None, [], words
+    if family["r2"] >= MIN_R2 and family["r2"] - r2 > NEGLIGIBLE and _beats(family["r2"], r2):
+        words = (
             f"No learning rule fits as well as a mixture with a decay of {family['decay']:.2f}, an "
             f"error term of {family['error']:.2f} and preconditioning of "
             f"{family['preconditioning']:.2f}: R² is {family['r2']:.3f} on the weights that it "
             f"gives its examples, and {r2:.3f} for the best rule."
         )
-    if min(r2, values["output_r2"]) < FITS:
-        return f"No learning rule fits: for the best, {_evidence(best, values)}."
-    return None
-
-
-def _evidence(name: str, values: dict[str, Any]) -> str:
-    return (
-        f"R² is {values['r2'][name]:.3f} on the weights that it gives its examples, and "
-        f"{values['output_r2']:.3f} on its answers"
-    )
-
-
-def _tie(candidates: list[str], r2: dict[str, float]) -> str:
-    *others, last = (f"{_RULES[name].title} ({r2[name]:.3f})" for name in candidates)
-    return (
-        "No learning rule stands out. By R² on the weights that it gives its examples, these "
-        f"cannot be told apart: {', '.join(others)} and {last}."
-    )
-
-
-def _winner(name: str, values: dict[str, Any]) -> tuple[str | None, str]:
-    """The rule's name, unless it is the sum that is only there as a rival, and the verdict."""
-    decay, evidence = values["constants"][name].get("decay", 1.0), _evidence(name, values)
-    if name == "decayed-sum":
-        return None, (
+        return None, [], words
+    if min(r2, values["output_r2"]) < MIN_R2:
+        return None, [], f"No learning rule fits: for the best, {evidence}."
+    if len(candidates) > 1:
+        *others, last = (f"{_RULES[name].title} ({values['r2'][name]:.3f})" for name in candidates)
+        words = (
+            "No learning rule stands out. By R² on the weights that it gives its examples, these "
+            f"cannot be told apart: {', '.join(others)} and {last}."
+        )
+        return None, candidates, words
+    if best == "decayed-sum":  # This is a control for the delta rule, and no rule of its own.
+        words = (
             f"No learning rule is named: it sums its examples with a decay of {decay:.2f} and no "
             f"error term. For that sum, {evidence}."
         )
+        return None, candidates, words
     with_decay = f", with a decay of {decay:.2f}" if decay < 0.995 else ""
-    return name, f"Its learning rule is {_RULES[name].title}{with_decay}: {evidence}."
+    return best, candidates, f"Its learning rule is {_RULES[best].title}{with_decay}: {evidence}."
 
 
-def _draw(learners: dict[str, Learner], unseen: _Observed) -> Figure:
+def _draw(learners: dict[str, _Learner], data: _Data) -> Figure:
     title = "The weight of each example, on sequences that the rules were not fitted to"
-    figure, panels = new_figure(title, 2, len(learners) // 2, (2.9, 3.0))
-    shown = slice(None, None, max(1, unseen.weights.size // 1500))
-    reach = 1.2 * np.quantile(abs(unseen.weights), 0.999) + 1e-30
+    figure, panels = new_figure(title, rows=2, columns=len(learners) // 2, size=(2.9, 3.0))
+    shown = slice(None, None, max(1, data.weights.size // 1500))
+    limit = 1.2 * np.quantile(abs(data.weights), 0.999) + 1e-30
     for panel, (name, learner) in zip(panels, learners.items(), strict=True):
-        own = learner.weights(unseen.xs, unseen.query)
+        fitted = learner.weights(data)
         panel.axline((0, 0), slope=1, color="0.6", linewidth=1)
-        panel.plot(own.flat[shown], unseen.weights.flat[shown], ".", markersize=2, alpha=0.4)
-        panel.set_title(f"{name}\nR² = {unseen.r2(learner):.3f}", fontsize=10)
-        panel.set(xlim=(-reach, reach), ylim=(-reach, reach))
+        panel.plot(fitted.flat[shown], data.weights.flat[shown], ".", markersize=2, alpha=0.4)
+        panel.set_title(f"{name}\nR² = {learner.r2(data):.3f}", fontsize=10)
+        panel.set(xlim=(-limit, limit), ylim=(-limit, limit))
     figure.supxlabel("by the rule", fontsize=10)
     figure.supylabel("by the model, ∂ŷ/∂y", fontsize=10)
     return figure

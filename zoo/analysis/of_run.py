@@ -40,7 +40,8 @@ def analyze(
     # SciPy and Matplotlib are slow to import, and training needs neither.
     from zoo import analysis
     from zoo.analysis.folder import AnalysisFolder
-    from zoo.analysis.summary import chosen, merged
+    from zoo.analysis.summary import merge_findings as merged
+    from zoo.analysis.summary import select_analyses as chosen
     from zoo.report.style import literal, render
 
     run = RunDirectory(run_dir)

@@ -1,4 +1,4 @@
-"""The first step of a network as a polynomial in its input, computed exactly from the weights."""
+"""A network's first output as a polynomial in its first input, computed from the weights."""
 
 from collections import Counter
 from itertools import combinations_with_replacement
@@ -8,25 +8,30 @@ import numpy as np
 from jaxtyping import Float
 
 from zoo._typing import typed
-from zoo.analysis.applicability import NotApplicable
-from zoo.analysis.weights import attention_weights, gated_weights
+from zoo.analysis.contract import Finding, NotApplicable, Subject
+from zoo.analysis.weights import attention_weights, gated_weights, task_attention
 from zoo.errors import ZooError
 from zoo.model import SequenceModel
 from zoo.models import LinearAttention
 
-Monomial: TypeAlias = tuple[int, ...]
-"""Input indices in rising order: `(0, 0, 3)` is `x₀² x₃`, and `()` the constant."""
+Polynomial: TypeAlias = dict[tuple[int, ...], Float[np.ndarray, " out"]]
 
 MAX_INPUTS = 32
 
 
 @typed
-def polynomial_coefficients(model: SequenceModel) -> dict[Monomial, Float[np.ndarray, " out"]]:
-    """Each output's coefficient of every monomial up to degree 4, from a zero state.
+def polynomial_coefficients(model: SequenceModel) -> Polynomial:
+    """The exact polynomial that maps a model's first input to its first output.
 
-    `model` is a one-layer gated RNN, whose degree is 4, or linear attention, whose degree is 3.
+    Args:
+        model: A one-layer gated RNN, which has degree 4, or linear attention, which has degree 3.
+
+    Returns:
+        Each output's coefficient for every monomial up to degree 4. A monomial is a sorted tuple
+            of input indices: `(0, 0, 3)` is `x₀² x₃`, and `()` is the constant.
     """
-    if (size := getattr(model, "in_size", 0)) > MAX_INPUTS:
+    size = getattr(model, "in_size", 0)
+    if size > MAX_INPUTS:
         raise NotApplicable(
             f"polynomials are limited to {MAX_INPUTS} inputs, and this model has {size}."
         )
@@ -40,14 +45,42 @@ def polynomial_coefficients(model: SequenceModel) -> dict[Monomial, Float[np.nda
     }
 
 
-def _quartic_form(
-    model: SequenceModel,
-) -> Float[np.ndarray, "out extended extended extended extended"]:
+@typed
+def polynomial_distance(model: SequenceModel, attention: LinearAttention) -> float:
+    """`‖c_model - c_attention‖ / ‖c_attention‖`, averaged over outputs.
+
+    Here `c` is an output's `polynomial_coefficients`. These do not depend on the decays λ.
+
+    Args:
+        model: A one-layer gated RNN, or linear attention.
+        attention: The layer to compare it with.
+    """
+    return _distance(polynomial_coefficients(model), polynomial_coefficients(attention))
+
+
+def polynomial(subject: Subject) -> Finding:
+    """Compare the polynomial of the model's first step with that of the task's attention layer."""
+    learned = polynomial_coefficients(subject.model)
+    exact = polynomial_coefficients(task_attention(subject.task))
+    # The leading terms are those of output 1: as many as the attention layer has, up to 8.
+    count = np.clip(np.count_nonzero([coefficients[0] for coefficients in exact.values()]), 1, 8)
+    ranked = sorted(learned, key=lambda monomial: -abs(learned[monomial][0]))
+    names = subject.task.input_names or [f"x{i + 1}" for i in range(subject.task.in_size)]
+    terms = [
+        {"term": _format(m, names), "coefficient": learned[m][0], "reference": exact[m][0]}
+        for m in sorted(ranked[:count])
+    ]
+    rest = float(np.linalg.norm([learned[m][0] for m in ranked[count:]]))
+    distance = _distance(learned, exact)
+    return Finding({"polynomial_distance": distance, "leading_terms": terms, "rest_norm": rest})
+
+
+def _quartic_form(model: SequenceModel) -> Float[np.ndarray, "out n n n n"]:
     """The tensor that gives the outputs when contracted four times with `[x; 1]`."""
     if isinstance(model, LinearAttention):
         layer = attention_weights(model)
         cubic = np.einsum("hoi,hjk->oijk", layer.value, layer.key_query)
-        return np.pad(cubic[..., None], [(0, 0), *[(0, 1)] * 3, (model.in_size, 0)])
+        return np.pad(cubic[..., None], [(0, 0), (0, 1), (0, 1), (0, 1), (model.in_size, 0)])
     rnn = gated_weights(model)
     forms = rnn.input_forms()
     if rnn.side:
@@ -58,21 +91,16 @@ def _quartic_form(
     return np.einsum("og,gab,gcd->oabcd", rnn.readout, gates, values, optimize=True)
 
 
-@typed
-def polynomial_distance(model: SequenceModel, attention: LinearAttention) -> float:
-    """`‖c_model - c_attention‖ / ‖c_attention‖` over monomials, averaged over outputs.
-
-    It cannot see λ, since one step from a zero state does not depend on it.
-    """
-    found, wanted = (np.array([*polynomial_coefficients(m).values()]) for m in (model, attention))
-    if found.shape != wanted.shape:
+def _distance(learned: Polynomial, exact: Polynomial) -> float:
+    actual, expected = np.array(list(learned.values())), np.array(list(exact.values()))
+    if actual.shape != expected.shape:
         raise ZooError("the model and the attention layer differ in input or output size.")
-    norms = np.linalg.norm(wanted, axis=0)
+    norms = np.linalg.norm(expected, axis=0)
     norms = np.where(norms > 0, norms, norms.max() or 1.0)
-    return float((np.linalg.norm(found - wanted, axis=0) / norms).mean())
+    return float((np.linalg.norm(actual - expected, axis=0) / norms).mean())
 
 
-def spell(monomial: Monomial, names: list[str]) -> str:
+def _format(monomial: tuple[int, ...], names: list[str]) -> str:
     """`(0, 0, 3)` as `x1^2 y1`, given the inputs' names."""
     powers = Counter(monomial).items()
-    return " ".join(names[i] + (f"^{n}" if n > 1 else "") for i, n in powers) or "1"
+    return " ".join(f"{names[i]}^{n}" if n > 1 else names[i] for i, n in powers) or "1"

@@ -1,176 +1,242 @@
-"""Analyses of any model, through the contract alone."""
+"""Linear probes: what can be read from a model's state, and from which part of it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+import scipy.linalg
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from matplotlib.figure import Figure
 
 from zoo._typing import typed
-from zoo.analysis.applicability import NotApplicable, require_forward_mode, require_reverse_mode
-from zoo.analysis.batching import in_batches
-from zoo.analysis.state_parts import flatten
-from zoo.analysis.weights import attention_weights
-from zoo.model import SequenceModel, State
+from zoo.analysis.contract import Finding, NotApplicable, Subject, map_in_batches
+from zoo.analysis.dynamics import scan_states, state_parts
+from zoo.analysis.pruning import pruned_weights
+from zoo.analysis.weights import attention_weights, memory_and_forget_units, task_attention
+from zoo.hooks import Layered
+from zoo.model import SequenceModel
 from zoo.models import LinearAttention
-from zoo.models.reduction import relative_error
-from zoo.task import Example, Predictor, Task, baselines, reference
+from zoo.models.reduction import Inputs, States
+from zoo.report.style import COLOURS, literal, new_figure
+from zoo.task import CrossEntropy, Example, SquaredError, Task, has_ids, with_rows
 
-MAX_PROBED_UNITS = 2048
+MAX_FEATURES = 2048
+MAX_POINTS = 4096
+RIDGE_PENALTY = 1e-2
 
+MIN_SCORE = 0.2
+"""With a lower probe score, a part of the model does not count as holding the target."""
 
-@eqx.filter_jit
-def states_along(
-    model: SequenceModel, xs: Float[Array, "time in"], read: Callable[[Array], Any] = jnp.asarray
-) -> Any:
-    """What `read` takes from the flat state, after each input."""
-
-    def advance(state: State, x: Array) -> tuple[State, Any]:
-        state, _ = model.step(state, x)
-        return state, read(flatten(state))
-
-    # One step settles the state's dtypes, which the loop must then keep.
-    state, first = advance(model.init_state(), xs[0])
-    rest = jax.lax.scan(advance, state, xs[1:])[1]
-    return jax.tree.map(lambda x, more: jnp.concatenate([x[None], more]), first, rest)
-
-
-@typed
-def hidden_states(
-    model: SequenceModel, xs: Float[ArrayLike, "time in"]
-) -> Float[Array, "time state"]:
-    """The state after each input, with its floating-point arrays flattened into one row."""
-    return states_along(model, jnp.asarray(xs))
+TIE = 0.02
+"""Parts whose probe scores are this near to the highest are named together."""
 
 
 @dataclass(frozen=True)
 class Probe:
-    """A linear fit, scored on sequences that it was not fitted to. `score` is `1 - R²`."""
+    """A linear probe's result on held-out sequences. `score` is `1 - R²`, so 0 is perfect."""
 
     score: float
     wanted: Float[np.ndarray, "points targets"]
     predicted: Float[np.ndarray, "points targets"]
 
 
-def fit_probe(
-    features: Float[np.ndarray, "batch time units"],
-    targets: Float[np.ndarray, "batch time targets"],
-) -> Probe:
-    """Fit an affine map on the first half of the sequences and score it on the second."""
-    features = np.concatenate([features, np.ones((*features.shape[:2], 1))], axis=-1)
-    features = features / (np.sqrt(np.square(features).mean((0, 1))) + 1e-300)
-    (known, unseen), (answers, wanted) = (
-        [half.reshape(-1, half.shape[-1]) for half in np.array_split(array, 2)]
-        for array in (features, targets)
-    )
-    predicted = unseen @ np.linalg.lstsq(known, answers, rcond=1e-7)[0]
-    variance = max(np.square(wanted - wanted.mean(0)).sum(), 1e-300)
-    return Probe(float(np.square(predicted - wanted).sum() / variance), wanted, predicted)
-
-
-def attention_targets(
-    attention: LinearAttention, inputs: Float[np.ndarray, "batch time in"]
-) -> dict[str, Float[np.ndarray, "batch time _"]]:
-    """What the layer holds at each position: `kv` is `Σ v kᵀ`, and `q` the query."""
-    layer = attention_weights(attention)
-    v, k, q = (np.einsum("bti,hoi->btho", inputs, w) for w in (layer.value, layer.key, layer.query))
-    sums = (v[..., :, None] * k[..., None, :]).cumsum(1)
-    return {"kv": sums.reshape(*inputs.shape[:2], -1), "q": q.reshape(*inputs.shape[:2], -1)}
-
-
 @typed
 def linear_probes(
     model: SequenceModel, attention: LinearAttention, inputs: Float[ArrayLike, "batch time in"]
 ) -> dict[str, Probe]:
-    """How well the model's whole state predicts the layer's key-values (`kv`) and query (`q`)."""
+    """Fit linear probes from a model's whole state to what a linear attention layer computes.
+
+    Args:
+        model: Any model.
+        attention: The layer whose key-values `Σ v kᵀ` and queries `q` are the probes' targets.
+        inputs: Sequences. The probes are fitted on the first half, and scored on the second.
+
+    Returns:
+        The probes `kv` and `q`. The `score` of each is `1 - R²`.
+    """
     xs = jnp.asarray(inputs)
-    units = eqx.filter_eval_shape(states_along, model, xs[0]).shape[1]
-    if units > (limit := min(MAX_PROBED_UNITS, len(xs) * xs.shape[1] // 4)):
-        raise NotApplicable(
-            f"a state of {units} values is past the {limit} that this data can probe."
-        )
-    states = np.asarray(jax.vmap(lambda xs: states_along(model, xs))(xs), np.float64)
+    if len(xs) < 2:
+        raise NotApplicable("a probe needs at least two sequences, to fit it and to score it.")
+    size = eqx.filter_eval_shape(scan_states, model, xs[0]).shape[1]
+    limit = min(MAX_FEATURES, len(xs) * xs.shape[1] // 4)
+    if size > limit:
+        raise NotApplicable(f"this data can probe a state of {limit} values, and not of {size}.")
+    states = np.asarray(jax.vmap(partial(scan_states, model))(xs), np.float64)
     if not np.isfinite(states).all():
         raise NotApplicable("the model's state is not finite.")
-    targets = attention_targets(attention, np.asarray(xs, np.float64))
-    return {name: fit_probe(states, target) for name, target in targets.items()}
+    key_values, queries = _attention_targets(attention, np.asarray(xs, np.float64))
+    return {"kv": _least_squares(states, key_values), "q": _least_squares(states, queries)}
 
 
-def _last_scored(batch: Example) -> np.ndarray:
-    """Each sequence's last scored position, counted from its end: -1 is the last."""
-    return -1 - np.argmax(np.asarray(batch.weights)[:, ::-1] != 0, axis=1)
+def probes(subject: Subject) -> Finding:
+    """Probe the whole state for the key-values and queries of the task's attention layer."""
+    fits = linear_probes(subject.model, task_attention(subject.task), subject.batch.inputs)
+    values = {"probe_kv": fits["kv"].score, "probe_q": fits["q"].score}
+    titled = {"state to key-values": fits["kv"], "state to queries": fits["q"]}
+    return Finding(values, figures={"probes": partial(_draw_fits, titled)})
 
 
-def _over_batch(function: Callable[[Array, Array], Array], batch: Example) -> np.ndarray:
-    pairs = (batch.inputs, _last_scored(batch))
-    run = jax.jit(lambda pairs: in_batches(lambda pair: function(*pair), pairs, 8))
-    return np.asarray(run(pairs), np.float64)
+def scores(subject: Subject) -> Finding:
+    """Probe a gated RNN's memory units for the key-values, and its forget units for the query."""
+    weights, _ = pruned_weights(subject)
+    key_values, queries = _attention_targets(task_attention(subject.task), subject.inputs)
+    states = weights.states(subject.inputs)
+    memory, forget = memory_and_forget_units(weights)
+    fit = _least_squares(states[..., memory], key_values)
+    values, titled, lacks = {"score_kv": fit.score}, {"memory units to key-values": fit}, None
+    if weights.side:
+        lacks = "a side gate takes the query from the input, so there is no Score Q."
+    else:
+        fit = _least_squares(states[..., forget], queries)
+        values["score_q"], titled["forget units to queries"] = fit.score, fit
+    return Finding(values, figures={"scores": partial(_draw_fits, titled)}, lacks=lacks)
 
 
-@typed
-def baseline_agreement(
-    model: SequenceModel, task: Task, batch: Example
-) -> dict[str, dict[str, float | None]]:
-    """How closely the model follows each baseline, and the task's attention layer if it has one.
-
-    At the last scored position of each sequence, `prediction_error` is the distance between the
-    two outputs relative to the model's, and `sensitivity_cosine` the mean cosine between their
-    Jacobians with respect to the input there (`None` where one is always zero). Input features
-    that are zero there in every sequence, such as the query's empty answer slot, are left out.
-    """
-    at_query = np.asarray(batch.inputs)[np.arange(len(batch.inputs)), _last_scored(batch)]
-    live = np.flatnonzero(at_query.any(0))[:64]
-
-    def examine(name: str, predictor: Predictor) -> tuple[np.ndarray, np.ndarray]:
-        require_forward_mode(name, predictor, batch.inputs[0])
-
-        def one(xs: Array, at: Array) -> Array:
-            output, linear = jax.linearize(lambda x: predictor(xs.at[at].set(x))[at], xs[at])
-            directions = jax.nn.one_hot(live, xs.shape[1], dtype=xs.dtype)
-            return jnp.concatenate([output[None], jax.vmap(linear)(directions)])
-
-        both = _over_batch(one, batch)
-        return both[:, 0], both[:, 1:].reshape(len(both), -1)
-
-    others = baselines(task)
-    if (layer := reference(task)) is not None:
-        others["reference"] = layer
-    (outputs, jacobians), agreement = examine("the model", model), {}
-    for name, predictor in others.items():
-        their_outputs, theirs = examine(f"the baseline '{name}'", predictor)
-        norms = np.linalg.norm(jacobians, axis=1) * np.linalg.norm(theirs, axis=1)
-        cosines = (jacobians * theirs).sum(1)[norms > 0] / norms[norms > 0]
-        agreement[name] = {
-            "prediction_error": relative_error(their_outputs, outputs),
-            "sensitivity_cosine": float(cosines.mean()) if len(cosines) else None,
-        }
-    return agreement
+def _attention_targets(attention: LinearAttention, inputs: Inputs) -> tuple[States, States]:
+    """The layer's `Σ v kᵀ` and `q` at each position, flattened."""
+    layer = attention_weights(attention)
+    v, k, q = (np.einsum("bti,hoi->btho", inputs, w) for w in (layer.value, layer.key, layer.query))
+    key_values = (v[..., :, None] * k[..., None, :]).cumsum(1)
+    return key_values.reshape(*inputs.shape[:2], -1), q.reshape(*inputs.shape[:2], -1)
 
 
-@typed
-def gradient_flow(
-    model: SequenceModel, inputs: Float[ArrayLike, "batch time in"]
-) -> Float[np.ndarray, " time"]:
-    """The RMS norm of `∂y_T / ∂x_{T-k}` at each distance `k` from the last position.
+def _least_squares(features: States, targets: Float[np.ndarray, "batch time targets"]) -> Probe:
+    """An affine probe with no penalty, which can resolve errors near machine precision."""
+    features = np.concatenate([features, np.ones((*features.shape[:2], 1))], axis=-1)
+    features = features / (np.sqrt(np.square(features).mean((0, 1))) + 1e-300)
+    train_x, test_x = map(np.concatenate, np.array_split(features, 2))
+    train_y, test_y = map(np.concatenate, np.array_split(targets, 2))
+    predicted = test_x @ np.linalg.lstsq(train_x, train_y, rcond=1e-7)[0]
+    variance = max(np.square(test_y - test_y.mean(0)).sum(), 1e-300)
+    return Probe(float(np.square(predicted - test_y).sum() / variance), test_y, predicted)
 
-    It is exact up to 16 outputs, and estimated from 16 random directions beyond.
-    """
-    inputs = jnp.asarray(inputs)
-    require_reverse_mode("the model", model, inputs[0])
 
-    def one(xs: Array) -> Array:
-        output, backward = jax.vjp(lambda xs: model(xs)[-1], xs)
-        if len(output) <= 16:
-            directions = jnp.eye(len(output), dtype=output.dtype)
-        else:
-            directions = (
-                jax.random.rademacher(jax.random.key(0), (16, len(output)), output.dtype) / 4
-            )
-        return jnp.square(jax.vmap(backward)(directions)[0]).sum((0, 2))
+def _draw_fits(fits: dict[str, Probe]) -> Figure:
+    figure, panels = new_figure("Linear probes on unseen sequences", 1, len(fits), size=(3.6, 3.9))
+    for panel, (title, fit) in zip(panels, fits.items(), strict=True):
+        shown = np.random.default_rng(0).integers(fit.wanted.size, size=1500)
+        panel.axline((0, 0), slope=1, color="0.6", linewidth=1)
+        panel.plot(fit.wanted.flat[shown], fit.predicted.flat[shown], ".", markersize=3, alpha=0.5)
+        panel.set_title(f"{title}\n1 − R² = {fit.score:.2g}", fontsize=10)
+        panel.set(xlabel="attention layer", ylabel="probe")
+    return figure
 
-    squares = jax.jit(lambda xs: in_batches(one, xs, 8))(inputs)
-    return np.sqrt(np.asarray(squares, np.float64).mean(0))[::-1]
+
+def kept(subject: Subject) -> Finding:
+    """Probe each layer's output and each array of the state for the task's state or answer."""
+    if not isinstance(subject.task.objective, CrossEntropy | SquaredError):
+        raise NotApplicable("the task's objective is neither a class nor a number to probe for.")
+    count = max(32, min(MAX_POINTS, 2**15 // subject.length))
+    batch = subject.examples(count)
+    # Take a few positions of each sequence, at random but with the scored ones first.
+    scored = np.asarray(batch.weights) != 0
+    order = np.argsort(-(scored + np.random.default_rng(0).random(scored.shape) / 2), axis=1)
+    positions = order[:, : max(1, min(MAX_POINTS // count, scored.sum(1).max()))]
+    usable = np.take_along_axis(scored, positions, 1)
+    if min(half.sum() for half in np.array_split(usable, 2)) < 16:
+        raise NotApplicable("too few positions are scored to fit a probe.")
+    sought, targets = _task_targets(subject.task, batch)
+    targets = targets[np.arange(count)[:, None], positions]
+
+    def probe_parts(model: SequenceModel) -> dict[str, float]:
+        parts = _part_features(model, subject.task, batch, positions)
+        return {name: _ridge_score(np.asarray(x, np.float64), targets, usable) for name, x in parts}
+
+    trained = probe_parts(subject.model)
+    if not trained:
+        raise NotApplicable(f"the model has no part of at most {MAX_FEATURES:,} values.")
+    untrained = None if subject.untrained is None else probe_parts(subject.untrained)
+    if untrained and untrained.keys() != trained.keys():  # The model shrank in training.
+        untrained = None
+    # Of tied parts the earliest counts as the best, since later ones can copy from it.
+    best, *tied = (name for name, score in trained.items() if score >= max(trained.values()) - TIE)
+    source = f"{best}, with a score of {trained[best]:.2f}"
+    if untrained:
+        source += f" (untrained {untrained[best]:.2f})"
+    if trained[best] < MIN_SCORE:
+        words = f"No part holds the task's {sought} linearly: the best scores {trained[best]:.2f}."
+    elif tied:
+        others = ", ".join(tied)
+        words = f"The task's {sought} is first read from {source}, and about as well from {others}."
+    else:
+        words = f"The task's {sought} is read best from {source}."
+    values = {"sought": sought, "best": best, "tied": tied}
+    values |= {"scores": trained, "untrained": untrained}
+    figures = {"kept": partial(_draw_scores, sought, trained, untrained)}
+    return Finding({"kept": values}, words, figures)
+
+
+def _task_targets(task: Task, batch: Example) -> tuple[str, np.ndarray]:
+    """The state of the task's automaton at each position or, without one, the task's answer."""
+    automaton = task.automaton() if has_ids(batch) else None
+    if automaton is None:
+        return "answer", np.asarray(batch.targets)
+    states = [np.zeros(len(batch.inputs), int)]
+    for tokens in np.asarray(batch.inputs).T:
+        states.append(automaton.transitions[states[-1], tokens])
+    return "state", np.stack(states[1:], 1)
+
+
+@eqx.filter_jit
+def _part_features(
+    model: SequenceModel, task: Task, batch: Example, positions: Int[ArrayLike, "batch points"]
+) -> list[tuple[str, Float[Array, "batch points _"]]]:
+    """Each array of the state and each layer's output, in the order in which they are computed."""
+    parts = [part for part in state_parts(model) if part.size <= MAX_FEATURES]
+    layers = model.layer_names() if isinstance(model, Layered) else []
+
+    def one(example: Example, positions: Array) -> dict[str, Array]:
+        xs = with_rows(task, example).inputs
+        features = scan_states(model, xs, lambda state: {p.name: state[p.columns] for p in parts})
+        if isinstance(model, Layered):
+            outputs = zip(layers, model.layer_outputs(xs), strict=True)
+            features |= {f"{layer} output": ys for layer, ys in outputs}
+        return {name: x[positions] for name, x in features.items()}
+
+    features = map_in_batches(one, batch, positions, size=32)
+    names = []
+    for layer in layers or [""]:
+        names += [part.name for part in parts if part.layer == layer] + [f"{layer} output"]
+    return [(name, features[name]) for name in names if name in features]
+
+
+def _ridge_score(
+    features: States, targets: np.ndarray, usable: Bool[np.ndarray, "batch points"]
+) -> float:
+    """Fit ridge regression on half of the sequences. On the rest, 0 is a constant and 1 perfect."""
+    first_half = np.arange(len(usable))[:, None] < len(usable) // 2
+    train, test = usable & first_half, usable & ~first_half
+    features = np.nan_to_num(features - features[train].mean(0), posinf=0, neginf=0)
+    features = features / (features[train].std(0) + 1e-3 * features[train].std() + 1e-30)
+    are_classes = targets.ndim == 2
+    if are_classes:
+        targets = (targets[..., None] == np.unique(targets[usable])).astype(np.float32)
+    xs, mean = features[train], targets[train].mean(0)
+    gram = xs.T @ xs + RIDGE_PENALTY * len(xs) * np.eye(xs.shape[1])
+    weights = scipy.linalg.solve(gram, xs.T @ (targets[train] - mean), assume_a="pos")
+
+    def error(predicted: np.ndarray) -> float:
+        if are_classes:
+            return float((predicted.argmax(-1) != targets[test].argmax(-1)).mean())
+        return float(np.square(predicted - targets[test]).mean())
+
+    return max(0.0, 1 - error(features[test] @ weights + mean) / (error(mean) + 1e-300))
+
+
+def _draw_scores(
+    sought: str, trained: dict[str, float], untrained: dict[str, float] | None
+) -> Figure:
+    title = f"A linear probe for the task's {sought}, on unseen sequences"
+    figure, (panel,) = new_figure(title, size=(7.5, 1.9 + 0.27 * len(trained)))
+    rows = np.arange(len(trained))
+    panel.barh(rows, list(trained.values()), height=0.65, color=COLOURS[0], label="trained")
+    if untrained:
+        panel.plot(untrained.values(), rows, "D", color=COLOURS[1], markersize=4, label="untrained")
+        figure.legend(frameon=False, ncols=2, loc="outside lower right")
+    panel.set_yticks(rows, [literal(name) for name in trained], fontsize=8)
+    panel.set(xlabel="0 is a constant guess, 1 is perfect", xlim=(-0.02, 1.02))
+    panel.invert_yaxis()
+    return figure

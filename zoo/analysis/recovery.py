@@ -1,14 +1,21 @@
-"""Reading an attention layer back out of a gated RNN."""
+"""Recover the matrices of a linear attention layer from a gated RNN's weights."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float
 
 from zoo._typing import typed
-from zoo.analysis.applicability import NotApplicable
-from zoo.analysis.minimal import unit_kinds
-from zoo.analysis.weights import AttentionWeights, gated_weights, gaussian_inputs
+from zoo.analysis.comparison import LENGTH_FACTOR
+from zoo.analysis.contract import Finding, NotApplicable, Subject
+from zoo.analysis.weights import (
+    AttentionWeights,
+    attention_weights,
+    gated_weights,
+    memory_and_forget_units,
+    task_attention,
+)
 from zoo.errors import require_positive
 from zoo.models import GatedRNN, LinearAttention
 from zoo.models.reduction import GatedWeights, relative_error
@@ -18,15 +25,16 @@ MAX_COEFFICIENTS = 2**19
 
 @dataclass(frozen=True)
 class Recovery:
-    """The one-head attention layer nearest to a network.
+    """The one-head linear attention layer that is nearest to a gated RNN.
 
-    A factor can move between the two matrices, so `value` has norm 1 and a positive largest entry.
+    Only the product of the two matrices' scales matters, so `value` is scaled to norm 1, with its
+    largest entry positive.
 
     Attributes:
         value: `W_V`.
         key_query: `W_Kᵀ W_Q`.
-        error: How far the layer's outputs are from the network's on long Gaussian sequences,
-            relative to the network's. A large value means that the network is not attention.
+        error: The relative error of the layer's outputs against the network's, on Gaussian
+            sequences. If it is large, the network does not compute attention.
     """
 
     value: Float[np.ndarray, "out in"]
@@ -35,80 +43,97 @@ class Recovery:
 
     @property
     def attention(self) -> LinearAttention:
-        """The layer itself."""
+        """The layer with these matrices."""
         return LinearAttention.from_weights(self.value, np.eye(len(self.key_query)), self.key_query)
 
 
 @typed
 def rnn_to_attention(model: GatedRNN, *, length: int = 320) -> Recovery:
-    """Recover `W_V` and `W_Kᵀ W_Q` from the weights, and test them on sequences of `length`."""
+    """Recover `W_V` and `W_Kᵀ W_Q` from a gated RNN. This is the inverse of `attention_to_rnn`.
+
+    Args:
+        model: A one-layer, diagonal gated RNN with bilinear or side gates.
+        length: The length of the sequences on which the result is compared with the model.
+    """
     require_positive(length=length)
-    rnn = gated_weights(model)
-    if (count := len(rnn.readout) * model.in_size**3) > MAX_COEFFICIENTS:
+    return _recover(gated_weights(model), length)
+
+
+def recovery(subject: Subject) -> Finding:
+    """Recover an attention layer's matrices from a gated RNN, and compare them with the task's."""
+    found = _recover(gated_weights(subject.model), LENGTH_FACTOR * subject.length)
+    values = {
+        "value": found.value.tolist(),
+        "key_query": found.key_query.tolist(),
+        "error": found.error,
+        "value_error": None,
+        "key_query_error": None,
+    }
+    with suppress(NotApplicable):
+        layer = attention_weights(task_attention(subject.task))
+        if len(layer.value) == 1:
+            # What scales `W_V` to fit is taken from `W_Kᵀ W_Q`, so their product's scale counts.
+            scale = float(np.vdot(found.value, layer.value[0])) or 1.0
+            values["value_error"] = relative_error(found.value * scale, layer.value[0])
+            values["key_query_error"] = relative_error(found.key_query / scale, layer.key_query[0])
+    return Finding({"recovered": values})
+
+
+def _recover(rnn: GatedWeights, length: int) -> Recovery:
+    in_size = rnn.in_gate.shape[1] - 1
+    count = len(rnn.readout) * in_size**3
+    if count > MAX_COEFFICIENTS:
         raise NotApplicable(
             f"recovery takes at most {MAX_COEFFICIENTS:,} coefficients (outputs × inputs³), and "
             f"this network has {count:,}."
         )
-    value, key_query = _factorise(_memory_times_input(rnn))
-    layer = AttentionWeights(value[None], np.eye(len(key_query))[None], key_query[None])
-    inputs = gaussian_inputs(model.in_size, 16, length, seed=1)
-    return Recovery(value, key_query, relative_error(layer.outputs(inputs), rnn.outputs(inputs)))
-
-
-def _memory_times_input(rnn: GatedWeights) -> Float[np.ndarray, "out in in in"]:
-    """The coefficient of `x_s[i] x_s[j] x_t[k]` in each output, for `s` just before `t`.
-
-    For attention that is `W_V[o, i] (W_Kᵀ W_Q)[j, k]`, made symmetric in `i` and `j`.
-    """
-    if not unit_kinds(rnn)[0].any():
+    if not memory_and_forget_units(rnn)[0].any():
         raise NotApplicable(
             "this network has no memory unit (λ near 1), so it holds no attention layer."
         )
+    value, key_query = _factorise(_cubic_coefficients(rnn))
+    layer = AttentionWeights(value[None], np.eye(in_size)[None], key_query[None])
+    inputs = np.random.default_rng(1).normal(size=(16, length, in_size))
+    return Recovery(value, key_query, relative_error(layer.outputs(inputs), rnn.outputs(inputs)))
+
+
+def _cubic_coefficients(rnn: GatedWeights) -> Float[np.ndarray, "out in in in"]:
+    """The coefficient of `x_s[i] x_s[j] x_t[k]` in each output at time `t`, for `s = t - 1`.
+
+    For attention that is `W_V[o, i] (W_Kᵀ W_Q)[j, k]`, symmetrised in `i` and `j`.
+    """
     forms = rnn.input_forms()
-    past, present = forms[:, :-1, :-1] * rnn.decay[:, None, None], 2 * forms[:, :-1, -1]
+    past = forms[:, :-1, :-1] * rnn.decay[:, None, None]
+    present = 2 * forms[:, :-1, -1]
 
-    def through(remembering: np.ndarray, reading: np.ndarray) -> np.ndarray:
-        return np.einsum(
-            "og,gij,gk->oijk", rnn.readout, np.tensordot(remembering, past, 1), reading
-        )
+    def product(reads_past: np.ndarray, reads_input: np.ndarray) -> np.ndarray:
+        quadratic = np.tensordot(reads_past, past, 1)
+        return np.einsum("og,gij,gk->oijk", rnn.readout, quadratic, reads_input)
 
-    if rnn.side:
-        return through(rnn.out_value, rnn.out_gate[:, :-1])
     gate, value = rnn.out_gate, rnn.out_value
-    return through(value, gate @ present) + through(gate, value @ present)
+    if rnn.side:
+        return product(value, gate[:, :-1])
+    return product(value, gate @ present) + product(gate, value @ present)
 
 
 def _factorise(tensor: Float[np.ndarray, "out in in in"]) -> tuple[np.ndarray, np.ndarray]:
-    """Alternating least squares for the two matrices, from several starts."""
+    """`W_V` and `W_Kᵀ W_Q`, by alternating least squares from several initialisations."""
 
-    def other(tensor: np.ndarray, known: np.ndarray) -> np.ndarray:
-        # The rows u that bring (u_i w_j + u_j w_i) / 2 nearest to the tensor, for known rows w.
-        normal = (np.square(known).sum() * np.eye(known.shape[1]) + known.T @ known) / 2
-        return np.einsum("aijb,bj->ai", tensor, known) @ np.linalg.pinv(normal)
+    def solve(tensor: np.ndarray, fixed: np.ndarray) -> np.ndarray:
+        """The rows `u` that bring `(u_i w_j + u_j w_i) / 2` nearest to it, for fixed rows `w`."""
+        normal = (np.square(fixed).sum() * np.eye(fixed.shape[1]) + fixed.T @ fixed) / 2
+        return np.einsum("aijb,bj->ai", tensor, fixed) @ np.linalg.pinv(normal)
 
-    def misfit(factors: tuple[np.ndarray, np.ndarray]) -> float:
+    def error(factors: tuple[np.ndarray, np.ndarray]) -> float:
         product = np.einsum("oi,jk->oijk", *factors)
-        return relative_error((product + product.transpose(0, 2, 1, 3)) / 2, tensor)
+        return relative_error((product + product.swapaxes(1, 2)) / 2, tensor)
 
     fits = []
-    for start in np.random.default_rng(0).normal(size=(8, *tensor.shape[:2])):
-        value = rows = start
+    for initial in np.random.default_rng(0).normal(size=(8, *tensor.shape[:2])):
+        value = query_key = initial
         for _ in range(200):
-            rows = other(tensor.transpose(3, 1, 2, 0), value)
-            value = other(tensor, rows)
+            query_key = solve(tensor.swapaxes(0, 3), value)
+            value = solve(tensor, query_key)
         scale = np.linalg.norm(value) * np.sign(value.flat[abs(value).argmax()]) or 1.0
-        fits.append((value / scale, rows.T * scale))
-    return min(fits, key=misfit)
-
-
-def matrix_errors(found: Recovery, layer: AttentionWeights) -> dict[str, float]:
-    """The relative errors of both matrices against those of a layer with one head.
-
-    The factor that best matches `W_V` is taken from `W_Kᵀ W_Q`, so their product's sign and scale
-    count.
-    """
-    factor = float(np.vdot(found.value, layer.value[0])) or 1.0  # `found.value` has norm 1.
-    return {
-        "value_error": relative_error(found.value * factor, layer.value[0]),
-        "key_query_error": relative_error(found.key_query / factor, layer.key_query[0]),
-    }
+        fits.append((value / scale, query_key.T * scale))
+    return min(fits, key=error)

@@ -1,4 +1,4 @@
-"""Running every analysis on a model and a task, and the verdict."""
+"""Run every registered analysis on a model, and collect the findings and the verdict."""
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -10,8 +10,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 from matplotlib.figure import Figure
 
-from zoo.analysis.applicability import NotApplicable
-from zoo.analysis.contract import Finding, Subject
+from zoo.analysis.contract import Finding, NotApplicable, Subject
 from zoo.errors import ZooError
 from zoo.model import SequenceModel
 from zoo.registry import ANALYSES, OURS, Entry
@@ -20,9 +19,11 @@ from zoo.task import Task
 
 @dataclass
 class Analysis:
-    """What `analyze` found. What does not apply is `None`, with the reason in `skipped`.
+    """The findings on one model.
 
-    docs/analysis.md defines each field.
+    The attributes are the keys of a seed in `analysis.json`, which the analysis guide lists under
+    "Fields". One whose analysis does not apply is `None`, and `skipped` gives the reason.
+    `figures` maps each figure's name to a function that draws it.
     """
 
     verdict: str = ""
@@ -75,56 +76,38 @@ def analyze(
     untrained: SequenceModel | None = None,
     only: Iterable[str] | None = None,
 ) -> Analysis:
-    """Run every registered analysis that applies to a model on a task, on fresh examples.
+    """Run every registered analysis that applies to a model, on fresh examples of a task.
 
     Args:
-        model: The model to open.
-        task: What it was trained on.
-        key: For the examples.
-        untrained: The same model before training, which some findings stand beside.
-        only: The analyses to run; `zoo list analyses` has their names.
+        model: The model to analyse.
+        task: The task that it was trained on.
+        key: The random key for the examples.
+        untrained: The same model at initialisation, which some analyses use as a control.
+        only: The analyses to run, if not all. `zoo list analyses` has their names.
     """
     subject = Subject(model, task, jax.random.key(0) if key is None else key, untrained)
-    found, values = Analysis(), {}
-    for entry in chosen(only):
-        try:
-            finding = _run(entry, subject)
-        except NotApplicable as reason:
-            finding = Finding(lacks=str(reason))
+    result = Analysis()
+    for entry in select_analyses(only):
+        finding = _run(entry, subject)
         if entry.package == OURS:
-            values |= finding.values
+            result = replace(result, **finding.values)
         else:
-            found.plugins[entry.name] = dict(finding.values) or None
-        found.words |= {entry.name: finding.words} if finding.words else {}
-        found.skipped |= {entry.name: finding.lacks} if finding.lacks else {}
-        found.figures |= finding.figures
-        found.sources[entry.name] = {
+            result.plugins[entry.name] = dict(finding.values) or None
+        if finding.words:
+            result.words[entry.name] = finding.words
+        if finding.lacks:
+            result.skipped[entry.name] = finding.lacks
+        result.figures |= finding.figures
+        result.sources[entry.name] = {
             "keys": list(finding.values) if entry.package == OURS else [],
             "figures": list(finding.figures),
             "decisive": finding.decisive,
         }
-    return replace(found, verdict=_verdict(found.words, found.sources), **values)
+    return replace(result, verdict=_verdict(result.words, result.sources))
 
 
-def _verdict(words: Mapping[str, str], sources: Mapping[str, Any]) -> str:
-    decisive = [text for name, text in words.items() if sources[name]["decisive"]]
-    return " ".join(decisive) or "No verdict: no analysis that names an algorithm applies."
-
-
-def merged(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
-    """Two analyses of one model, as JSON: the later, and whatever only the earlier one ran."""
-    kept = earlier["sources"].keys() - later["sources"].keys()
-    if not kept:
-        return later
-    both = later | {key: earlier[key] for name in kept for key in earlier["sources"][name]["keys"]}
-    for table in ("plugins", "words", "skipped", "sources"):
-        entries = {name: x for name, x in earlier[table].items() if name in kept} | later[table]
-        both[table] = {name: entries[name] for name in sorted(entries)}
-    return both | {"verdict": _verdict(both["words"], both["sources"])}
-
-
-def chosen(only: Iterable[str] | None) -> list[Entry]:
-    """The named analyses, or all. Among all, a plugin that fails to load is left out."""
+def select_analyses(only: Iterable[str] | None) -> list[Entry]:
+    """The named analyses or, without names, all that load."""
     if only is not None:
         return [ANALYSES.get(name) for name in ([only] if isinstance(only, str) else only)]
     entries = []
@@ -136,9 +119,29 @@ def chosen(only: Iterable[str] | None) -> list[Entry]:
     return entries
 
 
+def merge_findings(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """Combine two `Analysis.to_json()` of one model. Where both ran an analysis, the later wins."""
+    kept = earlier["sources"].keys() - later["sources"].keys()
+    if not kept:
+        return later
+    both = later | {key: earlier[key] for name in kept for key in earlier["sources"][name]["keys"]}
+    for table in ("plugins", "words", "skipped", "sources"):
+        entries = {name: x for name, x in earlier[table].items() if name in kept} | later[table]
+        both[table] = dict(sorted(entries.items()))
+    return both | {"verdict": _verdict(both["words"], both["sources"])}
+
+
 def _run(entry: Entry, subject: Subject) -> Finding:
-    with jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
-        finding = subject.once(entry.factory)
+    try:
+        with jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
+            finding = entry.factory(subject)
+    except NotApplicable as reason:
+        return Finding(lacks=str(reason))
     if not isinstance(finding, Finding):
         raise ZooError(f"{entry} must return a zoo.analysis.Finding, not {type(finding).__name__}.")
     return finding
+
+
+def _verdict(words: Mapping[str, str], sources: Mapping[str, Any]) -> str:
+    decisive = [text for name, text in words.items() if sources[name]["decisive"]]
+    return " ".join(decisive) or "No verdict: no analysis that names an algorithm applies."

@@ -1,18 +1,22 @@
-"""Models as the float64 arrays that the analyses work on."""
+"""The weights of linear attention and of gated RNNs, as float64 NumPy arrays."""
 
 from dataclasses import dataclass
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
-from zoo.analysis.applicability import NotApplicable
+from zoo.analysis.contract import NotApplicable
 from zoo.model import SequenceModel
 from zoo.models import GatedRNN, LinearAttention
 from zoo.models.reduction import GatedWeights, Inputs
+from zoo.task import Task
 
-KEEP, FORGET = -50.0, 10.0
-"""Values of ν for which λ = exp(-exp(ν)) is exactly 1 and exactly 0, in float64 too."""
+MAX_ATTENTION_INPUTS = 64
+"""Comparing a model with an attention layer takes the square of this many values per position."""
+
+DECAY_MARGIN = 0.05
+"""A memory unit has a decay λ this near to 1, and a forget unit this near to 0."""
 
 
 @dataclass(frozen=True)
@@ -25,23 +29,35 @@ class AttentionWeights:
 
     @property
     def key_query(self) -> Float[np.ndarray, "heads in in"]:
-        return self.key.transpose(0, 2, 1) @ self.query
+        return self.key.mT @ self.query
 
     def outputs(self, inputs: Inputs) -> Float[np.ndarray, "batch time out"]:
         sums = np.einsum("bti,btj->btij", inputs, inputs).cumsum(1)
-        pairs = zip(self.value, self.key_query, strict=True)
-        return np.sum([np.einsum("btij,btj->bti", sums, inputs @ a.T) @ v.T for v, a in pairs], 0)
+        heads = zip(self.value, self.key_query, strict=True)
+        return np.sum([np.einsum("btij,btj->bti", sums, inputs @ a.T) @ v.T for v, a in heads], 0)
 
 
-def attention_weights(model: SequenceModel) -> AttentionWeights:
-    if not isinstance(model, LinearAttention):
-        raise NotApplicable(f"this needs a zoo.models.LinearAttention, not {type(model).__name__}.")
-    arrays = (model.value, model.key, model.query)
+def attention_weights(layer: LinearAttention) -> AttentionWeights:
+    arrays = (layer.value, layer.key, layer.query)
     return AttentionWeights(*(np.asarray(array, np.float64) for array in arrays))
 
 
+def task_attention(task: Task) -> LinearAttention:
+    """The linear attention layer that solves the task."""
+    layer = task.reference()
+    if not isinstance(layer, LinearAttention):
+        raise NotApplicable("the task names no linear attention layer to compare with.")
+    if layer.in_size > MAX_ATTENTION_INPUTS:
+        raise NotApplicable(
+            f"this takes an attention layer of at most {MAX_ATTENTION_INPUTS} inputs, and the "
+            f"task's has {layer.in_size}."
+        )
+    return layer
+
+
 def gated_weights(model: SequenceModel) -> GatedWeights:
-    if not isinstance(model, GatedRNN) or (weights := model.weights()) is None:
+    weights = model.weights() if isinstance(model, GatedRNN) else None
+    if weights is None:
         raise NotApplicable(
             "this needs a one-layer, diagonal gated RNN with bilinear or side gates."
         )
@@ -50,6 +66,5 @@ def gated_weights(model: SequenceModel) -> GatedWeights:
     return weights
 
 
-def gaussian_inputs(in_size: int, count: int = 128, length: int = 32, seed: int = 0) -> Inputs:
-    """The sequences on which a network is examined when the caller gives none."""
-    return np.random.default_rng(seed).normal(size=(count, length, in_size))
+def memory_and_forget_units(weights: GatedWeights) -> tuple[Bool[np.ndarray, " hidden"], ...]:
+    return weights.decay > 1 - DECAY_MARGIN, weights.decay < DECAY_MARGIN

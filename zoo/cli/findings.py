@@ -1,5 +1,6 @@
-"""An analysis as text."""
+"""Print what `zoo analyze` found."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from statistics import mean, stdev
 from typing import Any
@@ -8,6 +9,7 @@ from zoo.cli.display import print_table
 
 
 def print_analysis(document: dict[str, Any]) -> None:
+    """Print an `analysis.json`: tables over the seeds, what was skipped, and the verdicts."""
     seeds = document["seeds"]
     model = document["pattern"] or document["model"]
     print(f"{model} on {document['task']}, recipe {document['method']}")
@@ -16,7 +18,7 @@ def print_analysis(document: dict[str, Any]) -> None:
             "This recipe steers towards a small network. It shows what the network can learn, "
             "not what plain AdamW finds; for that, train with --recipe paper."
         )
-    columns = [dict(_evidence(seed)) for seed in seeds]
+    columns = [dict(_measurements(seed)) for seed in seeds]
     labels = dict.fromkeys(label for column in columns for label in column)
     if labels:
         print()
@@ -24,14 +26,12 @@ def print_analysis(document: dict[str, Any]) -> None:
             ["", *(f"seed {seed['seed']}" for seed in seeds)],
             ([label, *(column.get(label, "") for column in columns)] for label in labels),
         )
-    _print_terms([seed for seed in seeds if seed["leading_terms"]])
-    reasons: dict[str, dict[str, None]] = {}
-    for seed in seeds:
-        for name, reason in seed["skipped"].items():
-            reasons.setdefault(reason, {})[name] = None
+    _print_leading_terms([seed for seed in seeds if seed["leading_terms"]])
     print()
-    for reason, names in reasons.items():
-        print(f"Does not apply ({', '.join(names)}): {reason}")
+    skipped = dict.fromkeys(item for seed in seeds for item in seed["skipped"].items())
+    for reason in dict.fromkeys(reason for _, reason in skipped):
+        names = ", ".join(name for name, why in skipped if why == reason)
+        print(f"Does not apply ({names}): {reason}")
     for seed in seeds:
         for name, words in seed["words"].items():
             if words not in seed["verdict"]:
@@ -41,12 +41,12 @@ def print_analysis(document: dict[str, Any]) -> None:
         print(f"Seed {seed['seed']}. {seed['verdict']}")
 
 
-def _evidence(seed: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _measurements(seed: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for title, prefix in (("after pruning", "pruned_"), ("minimal", "")):
-        if seed[f"{prefix}hidden_units"] is not None:
-            hidden, memory, forget, output = (
-                seed[f"{prefix}{kind}_units"] for kind in ("hidden", "memory", "forget", "output")
-            )
+        hidden, memory, forget, output = (
+            seed[f"{prefix}{kind}_units"] for kind in ("hidden", "memory", "forget", "output")
+        )
+        if hidden is not None:
             yield f"{title}: hidden (memory, forget)", f"{hidden} ({memory}, {forget})"
             yield f"{title}: output units", str(output)
     decays, recovered = seed["decays"] or [], seed["recovered"] or {}
@@ -70,29 +70,29 @@ def _evidence(seed: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield from ((label, f"{x:.2g}") for label, x in numbers.items() if x is not None)
     if seed["spectral_radius"] is not None:
         yield "spectral radius", f"{seed['spectral_radius']:.6g}"
-    for name, fit in (seed["algorithm"] or {"r2": {}})["r2"].items():
-        yield f"R² of the rule {name}", f"{fit:.3f}"
-    for name, score in (seed["kept"] or {"scores": {}})["scores"].items():
+    for name, r2 in (seed["algorithm"] or {}).get("r2", {}).items():
+        yield f"R² of the rule {name}", f"{r2:.3f}"
+    for name, score in (seed["kept"] or {}).get("scores", {}).items():
         yield f"probe from {name}", f"{score:.2f}"
-    for name, found in (seed["baseline_agreement"] or {}).items():
-        if (cosine := found["sensitivity_cosine"]) is not None:
-            text = f"{found['prediction_error']:.2g}, {cosine:.3f}"
-            yield f"{name}: distance, sensitivity cosine", text
+    for name, agreement in (seed["baseline_agreement"] or {}).items():
+        distance, cosine = agreement["prediction_error"], agreement["sensitivity_cosine"]
+        if cosine is not None:
+            yield f"{name}: distance, sensitivity cosine", f"{distance:.2g}, {cosine:.3f}"
 
 
-def _print_terms(seeds: list[dict[str, Any]]) -> None:
-    """The leading terms over the seeds, if those share one attention layer."""
-    found: dict[tuple[str, float], list[float]] = {}
+def _print_leading_terms(seeds: list[dict[str, Any]]) -> None:
+    """Average the polynomials' leading terms over the seeds, if those share one attention layer."""
+    terms = defaultdict(list)
     for seed in seeds:
         for term in seed["leading_terms"]:
-            found.setdefault((term["term"], term["reference"]), []).append(term["coefficient"])
-    if not found or len({reference for _, reference in found} - {0}) > 1:
+            terms[term["term"], term["reference"]].append(term["coefficient"])
+    if not terms or len({exact for _, exact in terms} - {0}) > 1:
         return
 
-    def spread(values: list[float]) -> str:
+    def average(values: list[float]) -> str:
         return f"{mean(values):.5f}" + (f" ± {stdev(values):.1g}" if len(values) > 1 else "")
 
-    rows = [[term, spread(xs), f"{theirs:.5f}", len(xs)] for (term, theirs), xs in found.items()]
-    rows.append(["norm of the rest", spread([seed["rest_norm"] for seed in seeds]), 0, len(seeds)])
+    rows = [[term, average(xs), f"{exact:.5f}", len(xs)] for (term, exact), xs in terms.items()]
+    rows.append(["norm of the rest", average([seed["rest_norm"] for seed in seeds]), 0, len(seeds)])
     print()
     print_table(["leading terms of output 1", "network, ± s.d.", "attention layer", "seeds"], rows)
