@@ -1,4 +1,10 @@
-"""Optional interfaces of a model's parts. A module at any depth takes part by inheriting one."""
+"""Optional interfaces for models and layers. A module opts in by inheriting from one.
+
+`Foldable`, `Gathering` and `Selecting` are fast paths that bypass a module's forward pass. Just as
+Python disables `__hash__` in a class that defines `__eq__`, they are disabled in a class that
+defines `scan`, `step` or `__call__`, or adds a mixin, unless it defines the hook's method too.
+A subclass of a built-in layer therefore always runs its own code.
+"""
 
 import abc
 from typing import Any, TypeVar
@@ -10,83 +16,100 @@ T = TypeVar("T")
 
 
 class Spectral(abc.ABC):
-    """A fixed linear recurrence, whose spectral radius is logged and analysed.
-
-    As with `collections.abc`, a class that defines the method need not inherit.
-    """
+    """A time-invariant linear recurrence, whose spectral radius is logged and analysed."""
 
     @abc.abstractmethod
     def eigenvalues(self) -> Inexact[ArrayLike, " modes"]:
-        """The eigenvalues of the transition."""
-
-    @classmethod
-    def __subclasshook__(cls, other: type) -> Any:
-        return _defines(other, "eigenvalues") if cls is Spectral else NotImplemented
+        """The eigenvalues of the transition matrix."""
 
 
-class Shrinkable(abc.ABC):
-    """A model that can drop units, which a stage with `shrink` asks it to.
+class Caching(abc.ABC):
+    """A layer whose state is a buffer that fills up over time, such as a key-value cache."""
 
-    As with `collections.abc`, a class that defines the method need not inherit.
+    @abc.abstractmethod
+    def held(self, length: int) -> int:
+        """The number of values in use after `length` positions, which counts as its state size."""
+
+
+class Stochastic(abc.ABC):
+    """A module that is random in training, like dropout, and deterministic until given a key.
+
+    `scan_masked` folds each position's index into the keys that the module holds. Draw anything
+    that must stay fixed over a sequence in `with_key`.
     """
 
     @abc.abstractmethod
-    def shrink(self, inputs: Float[ArrayLike, "batch time in"], tolerance: float) -> Any:
-        """A smaller model whose outputs on these inputs are within that share of this one's."""
+    def is_random(self) -> bool:
+        """Whether a key would change the outputs. Dropout with probability 0 returns `False`."""
 
-    @classmethod
-    def __subclasshook__(cls, other: type) -> Any:
-        return _defines(other, "shrink") if cls is Shrinkable else NotImplemented
+    @abc.abstractmethod
+    def with_key(self, key: PRNGKeyArray) -> Any:
+        """Return a copy that draws its randomness from `key`."""
+
+
+class Layered(abc.ABC):
+    """A stack of layers, whose state has one entry per layer. Analyses probe each in turn."""
+
+    @abc.abstractmethod
+    def layer_names(self) -> list[str]:
+        """A label for each layer."""
+
+    @abc.abstractmethod
+    def layer_outputs(self, xs: Float[Array, "time in"]) -> list[Float[Array, "time _"]]:
+        """Each layer's outputs on a whole sequence."""
 
 
 class Prunable(abc.ABC):
-    """A model whose units can die under weight decay. A long stage logs how many are left."""
+    """A model whose units can die under weight decay. Long stages log how many are left."""
 
     @abc.abstractmethod
     def live_units(
         self, inputs: Float[ArrayLike, "batch time in"], tolerance: float
     ) -> dict[str, int]:
-        """By kind, the units that move the outputs on these inputs by more than that share."""
+        """Count, by kind, the units whose relative effect on the outputs exceeds `tolerance`."""
+
+
+class Shrinkable(abc.ABC):
+    """A model that can remove its own units, which a `Stage` with `shrink` asks it to do."""
+
+    @abc.abstractmethod
+    def shrink(self, inputs: Float[ArrayLike, "batch time in"], tolerance: float) -> Any:
+        """Return a smaller model whose relative error on `inputs` is within `tolerance`."""
 
 
 class Foldable(abc.ABC):
-    """A module that begins with a linear map, into which the backbone can fold its embedding.
+    """A module that begins with a linear layer, into which the backbone can fold its embedding."""
 
-    A subclass that overrides `scan`, `step` or `__call__` is not folded, unless it defines `after`
-    again.
-    """
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _disable_if_overridden(cls, "after", result=None)
 
     @abc.abstractmethod
     def after(self, matrix: Float[Array, "in raw"]) -> Any:
-        """The module that reads `x` as this one reads `matrix @ x`, or `None` if there is none."""
-
-
-class Caching(abc.ABC):
-    """A layer whose state is a buffer that fills as it reads, as attention's does."""
-
-    @abc.abstractmethod
-    def held(self, length: int) -> int:
-        """How many values it needs to keep after a sequence of this length."""
+        """Return the module `x ↦ self(matrix @ x)`, or `None` if it cannot be folded."""
 
 
 class Gathering(abc.ABC):
-    """A model whose `scan` takes token ids as they are, where any other gets one-hot rows.
+    """A model whose `scan` takes token ids directly. Other models get one-hot vectors.
 
-    A subclass that overrides `scan`, `step` or `__call__` gets rows, unless it defines `gathers`
-    again. The model needs an `in_size`, and gives NaN for a traced id that is out of range.
+    It needs an `in_size` attribute, and must output NaN for a traced id that is out of range.
     """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _disable_if_overridden(cls, "gathers", result=False)
 
     @abc.abstractmethod
     def gathers(self) -> bool:
-        """Whether this instance takes ids."""
+        """Whether this instance takes token ids."""
 
 
 class Selecting(abc.ABC):
-    """A model that saves work when only some positions' outputs are wanted.
+    """A model that saves work when only the outputs at some positions are needed."""
 
-    A subclass that overrides `scan`, `step` or `__call__` is scanned whole, unless it defines
-    `scan_at` again.
-    """
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _disable_if_overridden(cls, "scan_at", result=None)
 
     @abc.abstractmethod
     def scan_at(
@@ -94,54 +117,23 @@ class Selecting(abc.ABC):
         state: Any,
         xs: Float[Array, "time in"] | Int[Array, " time"],
         positions: Int[Array, " scored"],
-    ) -> Float[Array, "scored out"]:
-        """The outputs of `scan(state, xs)` at these positions. The arguments come checked."""
-
-
-class Layered(abc.ABC):
-    """A model made of layers in a row, whose state is a tuple with an entry for each."""
-
-    @abc.abstractmethod
-    def layer_names(self) -> list[str]:
-        """What analysis calls each."""
-
-    @abc.abstractmethod
-    def layer_outputs(self, xs: Float[Array, "time in"]) -> list[Float[Array, "time _"]]:
-        """What each hands on, over a whole sequence of rows."""
-
-
-class Stochastic(abc.ABC):
-    """A module that is random in training, as dropout is, and deterministic until it has a key.
-
-    `scan_masked` runs one position at a time, and folds each one's index into the keys that the
-    module holds. What must stay the same over a sequence is therefore drawn in `with_key`.
-    """
-
-    @abc.abstractmethod
-    def is_random(self) -> bool:
-        """Whether a key would make any difference."""
-
-    @abc.abstractmethod
-    def with_key(self, key: PRNGKeyArray) -> Any:
-        """A copy that draws from this key."""
+    ) -> Float[Array, "scored out"] | None:
+        """Return `scan(state, xs)[1][positions]`, or `None` to fall back on `scan`."""
 
 
 def parts(tree: PyTree, kind: type[T]) -> list[T]:
-    """The outermost modules of that kind in a tree, which may be the tree itself."""
+    """Find the outermost instances of `kind` in a pytree, which may be the pytree itself."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
 
 
-def still_holds(part: Any, method: str) -> bool:
-    """Whether a hook's method describes the part: no subclass below it changes how that runs."""
-    names = {method, "scan", "step", "__call__"}
-    return method in next(vars(kind) for kind in type(part).__mro__ if names & vars(kind).keys())
+def fold(module: Any, matrix: Float[Array, "in raw"]) -> Any:
+    """Return the module `x ↦ module(matrix @ x)`, or `None` if it cannot be folded."""
+    return module.after(matrix) if isinstance(module, Foldable) else None
 
 
-def fold(part: Any, matrix: Float[Array, "in raw"]) -> Any:
-    """The module that reads `x` as `part` reads `matrix @ x`, or `None` if it offers none."""
-    return part.after(matrix) if isinstance(part, Foldable) and still_holds(part, "after") else None
-
-
-def _defines(kind: type, name: str) -> Any:
-    return callable(getattr(kind, name, None)) or NotImplemented
+def _disable_if_overridden(cls: type, method: str, *, result: Any) -> None:
+    own = vars(cls).keys()
+    may_change_outputs = own & {"scan", "step", "__call__"} or len(cls.__bases__) > 1
+    if may_change_outputs and method not in own:
+        setattr(cls, method, lambda *_: result)

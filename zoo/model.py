@@ -26,7 +26,7 @@ from zoo._inputs import (
     take_rows,
     vocabulary_size,
 )
-from zoo.hooks import Caching, Gathering, Selecting, Spectral, Stochastic, parts, still_holds
+from zoo.hooks import Caching, Gathering, Selecting, Spectral, Stochastic, parts
 
 T = TypeVar("T")
 
@@ -202,10 +202,11 @@ def outputs_at(
     positions = check_positions(positions, len(inputs))
     xs, readable = _read(model, inputs, in_size=in_size)
     fine = in_range(positions, len(xs)) & (readable is None or readable.all())
-    if isinstance(model, Selecting) and still_holds(model, "scan_at"):
+    outputs = None
+    if isinstance(model, Selecting):
         model, state, xs = prepare(model, model.init_state(), xs)
         outputs = model.scan_at(state, xs, positions)
-    else:
+    if outputs is None:
         outputs = take_rows(model.scan(model.init_state(), xs)[1], positions)
     return nan_unless(fine, outputs)
 
@@ -305,4 +306,4 @@ def _read(
 
 
 def _gathers(model: SequenceModel) -> bool:
-    return isinstance(model, Gathering) and still_holds(model, "gathers") and model.gathers()
+    return isinstance(model, Gathering) and model.gathers()

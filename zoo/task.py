@@ -1,7 +1,6 @@
-"""The task contract: examples, objectives, and what a task may add to them."""
+"""The task contract: examples, objectives and the base class of tasks."""
 
 import abc
-import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias, cast
@@ -16,17 +15,19 @@ from zoo.errors import ShapeError, ZooError
 from zoo.model import SequenceModel
 
 Predictor: TypeAlias = Callable[[Float[Array, "time in"]], Float[Array, "time out"]]
-"""A function from one sequence of inputs to predictions: a model, or a baseline."""
+"""A model or a baseline: a function from one sequence of input vectors to predictions."""
 
 Split: TypeAlias = Literal["validation", "test"]
 
 
 class Example(eqx.Module):
-    """One sequence. `weights` is 0 where a position is unscored.
+    """One sequence with its targets.
 
-    `inputs` is `(time, in_size)` rows, or `(time,)` token ids, which stand for one-hot rows.
-    `targets` is `(time, out_size)` for `SquaredError`. For `CrossEntropy` it is `(time,)` class
-    indices, or `(time, out_size)` probabilities.
+    Attributes:
+        inputs: Feature vectors of shape `(time, in_size)`, or token ids of shape `(time,)`.
+        targets: Shape `(time, out_size)` for `SquaredError`. For `CrossEntropy`, class indices of
+            shape `(time,)` or probabilities of shape `(time, out_size)`.
+        weights: Each position's weight in the loss; 0 leaves it unscored.
     """
 
     inputs: Real[Array, "..."]
@@ -35,24 +36,28 @@ class Example(eqx.Module):
 
 
 class Objective(eqx.Module):
-    """How predictions are scored."""
+    """The base class of objectives, which compute the loss and other metrics."""
 
     maximised: ClassVar[tuple[str, ...]] = ("accuracy",)
-    """The metrics of which more is better."""
+    """The metrics for which higher is better."""
 
     @abc.abstractmethod
     def __call__(
         self, predictions: Float[ArrayLike, "*position out"], targets: Real[ArrayLike, "..."]
     ) -> dict[str, Float[Array, "*position"]]:
-        """Each metric at each position. Training minimises the one named `loss`."""
+        """Compute each metric at each position. Training minimises the one named `loss`."""
 
     def throughout(self) -> Mapping[str, str]:
-        """Metrics of whole sequences: each is the share in which the one it names is always 1."""
+        """Name the sequence-level metrics.
+
+        For example, `{"sequence_accuracy": "accuracy"}` reports the fraction of sequences whose
+        accuracy is 1 at every scored position.
+        """
         return {}
 
 
 class SquaredError(Objective):
-    """Half the squared error, averaged over outputs."""
+    """The regression loss `½ (prediction - target)²`, averaged over the output features."""
 
     def __call__(
         self,
@@ -63,232 +68,232 @@ class SquaredError(Objective):
 
 
 class CrossEntropy(Objective):
-    """Cross-entropy in nats, and accuracy, of predictions that are logits.
+    """Softmax cross-entropy in nats, and accuracy. The predictions are logits.
 
-    A tie for the largest logit earns its share, so a uniform prediction scores exactly chance.
-    A target that names no class has the loss NaN, so that it cannot pass for a right answer.
+    A tie between `n` largest logits earns `1/n`, so a uniform prediction scores exactly chance.
+    A target that is not a valid class has a loss of NaN.
     """
 
     def __call__(
         self, predictions: Float[ArrayLike, "*position out"], targets: Real[ArrayLike, "..."]
     ) -> dict[str, Float[Array, "*position"]]:
         predictions, targets = jnp.asarray(predictions), jnp.asarray(targets)
-        # From the largest logit, so that a loss near zero keeps its digits.
+        # Subtracting the largest logit first keeps a loss near zero precise.
         logits = predictions - jax.lax.stop_gradient(predictions.max(-1, keepdims=True))
-        log_total, best = jnp.log(jnp.exp(logits).sum(-1)), (logits == 0).astype(logits.dtype)
+        log_total = jnp.log(jnp.exp(logits).sum(-1))
+        is_best = (logits == 0).astype(logits.dtype)
         if targets.ndim < predictions.ndim:
-            sound = (targets >= 0) & (targets.astype(jnp.int32) < predictions.shape[-1])
-            labels = jnp.where(sound, targets, 0).astype(jnp.int32)[..., None]
+            valid = (targets >= 0) & (targets.astype(jnp.int32) < predictions.shape[-1])
+            labels = jnp.where(valid, targets, 0).astype(jnp.int32)[..., None]
             chosen = jnp.take_along_axis(logits, labels, -1)[..., 0]
             loss, hits = log_total - chosen, (chosen == 0).astype(logits.dtype)
         else:
-            sound = (targets > 0).any(-1) & (targets >= 0).all(-1)
+            valid = (targets > 0).any(-1) & (targets >= 0).all(-1)
             loss = (targets * jnp.where(targets > 0, log_total[..., None] - logits, 0)).sum(-1)
-            hits = (targets * best).sum(-1)
-        return {"loss": jnp.where(sound, loss, jnp.nan), "accuracy": hits / best.sum(-1)}
+            hits = (targets * is_best).sum(-1)
+        return {"loss": jnp.where(valid, loss, jnp.nan), "accuracy": hits / is_best.sum(-1)}
 
 
 @dataclass(frozen=True, eq=False)
 class Automaton:
-    """A deterministic machine that starts in state 0, and answers by the state that it is in.
+    """A deterministic finite automaton with an output in each state. It starts in state 0.
 
     Attributes:
-        transitions: The state after each state and token, or -1 where that token cannot come.
-        outputs: Each state's answer, or -1 where none is asked for.
+        transitions: The next state for each state and token, or -1 if the token is not allowed.
+        outputs: The answer in each state, or -1 if none is scored there.
     """
 
     transitions: Int[np.ndarray, "states tokens"]
     outputs: Int[np.ndarray, " states"]
 
     def run(self, tokens: Iterable[int]) -> list[int]:
-        """The answer after each token."""
+        """Return the answer after each token."""
         state, answers = 0, []
         for token in tokens:
-            known = 0 <= token < self.transitions.shape[1]
-            if not known or (state := self.transitions[state, token]) < 0:
+            if not 0 <= token < self.transitions.shape[1] or self.transitions[state, token] < 0:
                 raise ZooError(f"the token {token} cannot come at position {len(answers)}.")
+            state = self.transitions[state, token]
             answers.append(int(self.outputs[state]))
         return answers
 
 
-class _Absent:
-    """`None` on a task that leaves the member out. A subclass's field takes no default from it."""
+class _Unset:
+    """Reads as `None` on an instance. A plain `None` would become a subclass field's default."""
 
-    def __get__(self, task: Any, _owner: Any = None) -> Any:
+    def __get__(self, task: Any, _owner: Any = None) -> None:
         if task is None:
             raise AttributeError
-        return None
+
+
+_UNSET = cast(Any, _Unset())
 
 
 class Task(eqx.Module):
-    """A distribution over examples.
+    """The base class of tasks. A task is a distribution over examples.
 
-    A subclass gives `in_size`, `out_size` and `objective` (as fields, class attributes or
-    properties) and writes `sample`. The other members are optional.
+    A subclass defines `sample`, and sets `in_size`, `out_size` and `objective` as fields, class
+    attributes or properties. The other members are optional, and the attributes default to `None`.
+
+    Attributes:
+        in_size: The number of input features, or the vocabulary size.
+        out_size: The number of output features or classes.
+        objective: The loss and the other metrics.
+        scored_suffix: Only this many final positions are scored, so earlier outputs are skipped.
+        max_scored: At most this many positions are scored, so the readout runs only on those.
+            It describes one `sample`: a subclass that defines its own does not inherit it.
+        held_out_size: The default number of scored positions in a held-out set.
+        position_label: If set, reports plot the loss against position, with this axis label.
+        input_names: A name for each input feature, which analyses use in polynomials.
     """
 
     in_size: eqx.AbstractVar[int]
     out_size: eqx.AbstractVar[int]
     objective: eqx.AbstractVar[Objective]
 
-    scored_suffix = cast(Any, _Absent())
-    """Only this many trailing positions count, so the rest are never computed."""
+    scored_suffix = _UNSET
+    max_scored = _UNSET
+    held_out_size = _UNSET
+    position_label = _UNSET
+    input_names = _UNSET
 
-    max_scored = cast(Any, _Absent())
-    """At most this many positions count, wherever they fall. Only those get a readout."""
-
-    held_out_size = cast(Any, _Absent())
-    """The number of scored positions in a held-out set, unless a run asks for another."""
-
-    position_label = cast(Any, _Absent())
-    """Plot the loss at each position, with this label on the axis."""
-
-    input_names = cast(Any, _Absent())
-    """What analysis calls each input in a polynomial."""
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "sample" in vars(cls) and "max_scored" not in vars(cls):
+            cls.max_scored = _UNSET
 
     @abc.abstractmethod
     def sample(self, key: PRNGKeyArray) -> Example:
-        """Draw one example. This is traced: it runs on the device, under `jit` and `vmap`."""
-
-    def sample_ids(self, key: PRNGKeyArray) -> Example:
-        """The example of `sample` with ids for inputs, where `sample` returns one-hot rows."""
-        return self.sample(key)
+        """Draw one example. This runs under `jit` and `vmap`. Token tasks return ids as inputs."""
 
     def split_size(self, split: Split) -> int | None:
-        """How many examples a finite task holds out in this split. Others return `None`.
+        """The number of examples in a split of a finite data set, or `None` for a generated task.
 
-        `sample` then draws from the training part alone, which must not overlap either split.
+        With splits, `sample` must draw from the training data only.
         """
         return None
 
     def split_example(self, split: Split, index: Int[Array, ""]) -> Example:
-        """One of the examples of a split. This is traced, as `sample` is."""
-        raise NotImplementedError("a task with split_size must also write split_example.")
+        """Return one example of a split. Like `sample`, this runs under `jit` and `vmap`."""
+        raise NotImplementedError("a task with split_size must also define split_example.")
 
     def for_scoring(self, changed: Mapping[str, Any]) -> "Task | None":
-        """The task that scores a model trained on this finite task, when these options change.
+        """Return the task on which `zoo eval` scores a model that was trained on this data set.
 
-        Given another file, it has all of that file as its test split, and keeps this task's
-        baselines and validation split. `None` asks for a task built anew from the options.
+        Given another file, a task should use all of it as the test split, and keep its own
+        baselines and validation split. `None` means that the task is rebuilt from its options.
+
+        Args:
+            changed: The task options that differ from those of training.
         """
         return None
 
     def summary(self) -> str | None:
-        """What the task has read from a user's data, which is printed before training."""
+        """Describe the data that was loaded. `zoo train` prints this before it starts."""
         return None
 
     def baselines(self) -> Mapping[str, Predictor]:
-        """Functions from inputs to predictions, by name, which are scored beside the model."""
+        """Predictors to score beside the model, by name. They get tokens as one-hot vectors."""
         return {}
 
     def reference(self) -> SequenceModel | None:
-        """The attention layer that solves the task, which analysis compares with."""
+        """An attention layer that solves the task, which analyses compare the model with."""
         return None
 
     def automaton(self) -> Automaton | None:
-        """The finite machine that gives the answers from the token ids, if there is one."""
+        """The finite automaton that maps the token ids to the answers, if there is one."""
         return None
 
     def offers(self, inputs: Float[Array, "time in"]) -> Int[Array, " time"] | None:
-        """In a task of recall, the answer that each position offers, or -1 where it offers none."""
+        """For a recall task, the candidate answer shown at each position, or -1 for none."""
         return None
 
     def demonstration(self, inputs: Float[Array, "time in"]) -> tuple[Array, Array, Array] | None:
-        """In a task of regression, the `xs` and `ys` shown and the query at the last position.
+        """For in-context regression, split the inputs into `(xs, ys, query)`.
 
-        They have shapes `(pairs, size)`, `(pairs, out_size)` and `(size,)`, and are slices of the
-        inputs, so that the same function also picks out their gradients.
+        The shapes are `(pairs, size)`, `(pairs, out_size)` and `(size,)`. Each must be a slice of
+        `inputs`, because analyses apply this method to gradients too.
         """
         return None
 
     def training_defaults(self) -> Mapping[str, Mapping[str, Any]]:
-        """For the recipes `general` and `paper`, the fields of `Stage` that this task changes.
+        """The `Stage` fields that this task overrides in the recipes `general` and `paper`.
 
-        They hold for every model, so comparisons stay fair. An entry `caching` changes `general`
-        further for a model whose whole state is a cache, as that of softmax attention is.
+        For example, `{"general": {"steps": 2000, "lr": 3e-3}}`. They apply to every model, so
+        comparisons stay fair. An entry `caching` overrides `general` further for models whose
+        whole state is a cache, such as softmax attention.
         """
         return {}
 
 
 def validate_example(task: Task, example: Example) -> None:
-    """Refuse an example, or its `eval_shape`, that does not fit the task's sizes and objective."""
+    """Check the shapes and dtypes of an example, or of its `eval_shape`, against the task."""
     if not isinstance(example, Example):
         raise ShapeError(f"sample must return a zoo.Example, not {type(example).__name__}.")
     if not isinstance(task.objective, Objective):
         raise ShapeError("objective must be an instance, such as zoo.SquaredError().")
     time = example.inputs.shape[0] if example.inputs.shape else 0
-    classes = isinstance(task.objective, CrossEntropy) and example.targets.ndim == 1
+    labels = isinstance(task.objective, CrossEntropy) and example.targets.ndim == 1
     ids = has_ids(example)
     expected = {"inputs": (time,) if ids else (time, task.in_size), "weights": (time,)}
     if isinstance(task.objective, SquaredError | CrossEntropy):
-        expected["targets"] = (time,) if classes else (time, task.out_size)
+        expected["targets"] = (time,) if labels else (time, task.out_size)
     for name, shape in expected.items():
-        if (found := getattr(example, name).shape) != shape:
+        found = getattr(example, name).shape
+        if found != shape:
             raise ShapeError(f"an example's {name} must have shape {shape}, not {found}.")
     if not time or not (ids or jnp.issubdtype(example.inputs.dtype, jnp.floating)):
-        raise ShapeError("an example's inputs must be floating-point rows, or integer token ids.")
-    for name, count in (("scored_suffix", scored_suffix(task)), ("max_scored", task.max_scored)):
+        raise ShapeError("an example's inputs must be floating-point vectors or integer token ids.")
+    for name, count in (("scored_suffix", task.scored_suffix), ("max_scored", task.max_scored)):
         if count is not None and not (isinstance(count, int) and 1 <= count <= time):
-            raise ShapeError(f"{name} must be a count from 1 to {time}, not {count}.")
-    if classes and not jnp.issubdtype(example.targets.dtype, jnp.integer):
+            found = "a method (make it a property)" if callable(count) else count
+            raise ShapeError(f"{name} must be a count from 1 to {time}, not {found}.")
+    if labels and not jnp.issubdtype(example.targets.dtype, jnp.integer):
         raise ShapeError(f"class indices must be integers, not {example.targets.dtype}.")
 
 
 def has_ids(example: Example) -> bool:
-    """Whether the inputs of an example, or of a batch, are token ids."""
+    """Whether the inputs of an example or a batch are token ids."""
     integer = jnp.issubdtype(example.inputs.dtype, jnp.integer)
     return bool(integer) and example.inputs.ndim == example.weights.ndim
 
 
-def with_rows(task: Task, example: Example) -> Example:
-    """The example, or batch, with one-hot rows in place of any ids."""
+def with_one_hot(task: Task, example: Example) -> Example:
+    """Replace token ids by one-hot vectors in an example or a batch. Other inputs are kept."""
     if not has_ids(example):
         return example
-    rows = jax.nn.one_hot(example.inputs.astype(jnp.int32), task.in_size)
-    return eqx.tree_at(lambda example: example.inputs, example, rows)
-
-
-def sampler(task: Task) -> Callable[[PRNGKeyArray], Example]:
-    """`sample_ids`, unless a subclass has since changed what `sample` draws."""
-    return task.sample_ids if _speaks_for(task, "sample_ids") else task.sample
-
-
-def max_scored(task: Task) -> int | None:
-    """The task's `max_scored`, unless a subclass has since changed what `sample` draws."""
-    return task.max_scored if _speaks_for(task, "max_scored") else None
-
-
-def _speaks_for(task: Task, member: str) -> bool:
-    """Whether a member is declared in the class that writes `sample`, or in one below it."""
-    for kind in type(task).__mro__:
-        if member in vars(kind) or member in inspect.get_annotations(kind):
-            return True
-        if vars(kind).keys() & {"sample", "sample_ids"}:
-            break
-    return False
+    vectors = jax.nn.one_hot(example.inputs.astype(jnp.int32), task.in_size)
+    return eqx.tree_at(lambda example: example.inputs, example, vectors)
 
 
 def is_finite(task: Task) -> bool:
-    """Whether the task has splits of its own."""
+    """Whether the task is a finite data set with its own validation and test splits."""
     return task.split_size("test") is not None
-
-
-def scored_suffix(task: Task) -> int | None:
-    """How many trailing positions count, or `None` if any may."""
-    suffix = task.scored_suffix
-    return suffix() if callable(suffix) else suffix  # pyright: ignore[reportReturnType]
 
 
 def sequence_length(task: Task) -> int:
     """The number of positions in an example."""
-    return eqx.filter_eval_shape(lambda: sampler(task)(jax.random.key(0))).inputs.shape[0]
+    return eqx.filter_eval_shape(lambda: task.sample(jax.random.key(0))).inputs.shape[0]
+
+
+# Being removed: use the task's members, and `with_one_hot`.
+with_rows = with_one_hot
+
+
+def sampler(task: Task) -> Callable[[PRNGKeyArray], Example]:
+    return task.sample
+
+
+def max_scored(task: Task) -> int | None:
+    return task.max_scored
+
+
+def scored_suffix(task: Task) -> int | None:
+    return task.scored_suffix
 
 
 def baselines(task: Task) -> dict[str, Predictor]:
-    """The task's baselines, if it has any."""
     return dict(task.baselines())
 
 
 def reference(task: Task) -> SequenceModel | None:
-    """The attention layer that solves the task, if it names one."""
     return task.reference()

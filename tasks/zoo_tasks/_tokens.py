@@ -1,14 +1,12 @@
 """What the token tasks share."""
 
-import abc
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 import zoo
-from zoo.task import Predictor, with_rows
+from zoo.task import Predictor
 
 
 class TokenTask(zoo.Task):
@@ -18,13 +16,6 @@ class TokenTask(zoo.Task):
     out_size: int = eqx.field(static=True)
     answers: range = eqx.field(static=True)
     objective = zoo.CrossEntropy()
-
-    @abc.abstractmethod
-    def sample_ids(self, key: PRNGKeyArray) -> zoo.Example:
-        """Draw one example, with ids for inputs."""
-
-    def sample(self, key: PRNGKeyArray) -> zoo.Example:
-        return with_rows(self, self.sample_ids(key))
 
     def offers(self, inputs: Float[Array, "time vocab"]) -> Int[Array, " time"]:
         tokens = inputs.argmax(1)

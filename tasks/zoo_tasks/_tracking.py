@@ -1,6 +1,5 @@
 """What the state-tracking tasks share: lengths that vary, and their scores."""
 
-import abc
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -12,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, Real
 
 import zoo
 from zoo.errors import require_positive
-from zoo.task import Objective, Predictor, with_rows
+from zoo.task import Predictor
 from zoo_tasks._tokens import require
 
 ONE_ANSWER_SEQUENCES = 2048
@@ -51,26 +50,19 @@ class TrackingTask(zoo.Task):
     shares: tuple[float, ...] = eqx.field(static=True)
     length: int = eqx.field(static=True)
     min_length: int = eqx.field(static=True)
-    objective: Objective
+    objective: ScaledAccuracy  # pyright: ignore[reportIncompatibleVariableOverride]
 
     def _answers(self, shares: tuple[float, ...], *, several: bool) -> None:
         """Declare how often each class is the answer, and whether an example has several."""
         self.shares, self.out_size = shares, len(shares)
         self.objective = ScaledAccuracy(max(shares), whole=several)
 
-    @abc.abstractmethod
-    def sample_ids(self, key: PRNGKeyArray) -> zoo.Example:
-        """Draw one example, with ids for inputs."""
-
-    def sample(self, key: PRNGKeyArray) -> zoo.Example:
-        return with_rows(self, self.sample_ids(key))
-
     def training_defaults(self) -> dict[str, dict[str, Any]]:
         """With one answer, learning starts from the few short examples in a batch.
 
         Weight decay would keep gates from saturating, and a state would then fade on long inputs.
         """
-        size = 64 if self.max_scored == 1 else 32
+        size = 32 if self.objective.whole else 64
         return {"general": {"steps": 2000, "batch_size": size, "lr": 1e-2}}
 
     def baselines(self) -> dict[str, Predictor]:

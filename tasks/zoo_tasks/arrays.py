@@ -49,7 +49,7 @@ class Arrays(zoo.Task):
     constant: Float[Array, " out"]
     reading: Reading = eqx.field(static=True)
     in_size: int = eqx.field(static=True)
-    max_scored: int | None = eqx.field(static=True)
+    most_scored: int | None = eqx.field(static=True)
     left_out: int = eqx.field(static=True)
 
     def __init__(
@@ -89,6 +89,10 @@ class Arrays(zoo.Task):
     def scored_suffix(self) -> int | None:
         return 1 if self.test.weights.shape[-1] == self.validation.weights.shape[-1] == 1 else None
 
+    @property
+    def max_scored(self) -> int | None:
+        return self.most_scored
+
     def sample(self, key: PRNGKeyArray) -> zoo.Example:
         index = jax.random.randint(key, (), 0, len(self.training.weights), jnp.int32)
         return _sequence(self.training, index)
@@ -127,7 +131,7 @@ class Arrays(zoo.Task):
                     stacklevel=1,
                 )
         # `sample` tells the scorer how long a sequence is, and so how many fit in a batch.
-        return replaced(self, training=other, test=other, max_scored=_most(self.validation, other))
+        return replaced(self, training=other, test=other, most_scored=_most(self.validation, other))
 
     def summary(self) -> str:
         counts = [len(part.weights) for part in (self.training, self.validation, self.test)]
@@ -187,7 +191,7 @@ def _read(
         else _mean(*training),
         "reading": reading,
         "in_size": in_size,
-        "max_scored": _most(whole),
+        "most_scored": _most(whole),
         "left_out": len(origin) - sum(map(len, rows)),
     }
     return fields, count_leaks(chains, rows[0], rows[2], time)

@@ -59,7 +59,7 @@ class Dyck(tracking.TrackingTask):
         moves[below, top], moves[stacks, self.kinds + top] = stacks, below
         return zoo.Automaton(moves, np.concatenate([[-1], top]))
 
-    def sample_ids(self, key: PRNGKeyArray) -> zoo.Example:
+    def sample(self, key: PRNGKeyArray) -> zoo.Example:
         keys, shape = jax.random.split(key, 3), (self.length,)
         remaining = tracking.draw_length(keys[0], self.lengths) - jnp.arange(self.length)
         kinds = jax.random.randint(keys[1], shape, 0, self.kinds, jnp.int32)

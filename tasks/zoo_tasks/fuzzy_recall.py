@@ -49,7 +49,7 @@ class FuzzyRecall(TokenTask):
         self.answers, self.length = range(half, vocab_size - 1), length
         self.key_length, self.value_length = key_length, value_length
 
-    def sample_ids(self, key: PRNGKeyArray) -> zoo.Example:
+    def sample(self, key: PRNGKeyArray) -> zoo.Example:
         draws, span = jax.random.split(key, 4), self.key_length + self.value_length
         pairs = self.length // span
 

@@ -62,7 +62,7 @@ class ModularArithmetic(tracking.TrackingTask):
     def automaton(self) -> zoo.Automaton | None:
         return None if self.brackets else _automaton(self.modulus)
 
-    def sample_ids(self, key: PRNGKeyArray) -> zoo.Example:
+    def sample(self, key: PRNGKeyArray) -> zoo.Example:
         keys, shape = jax.random.split(key, 4), (self.length,)
         end, places = tracking.draw_length(keys[0], self.lengths) - 1, jnp.arange(self.length)
         digits = jax.random.randint(keys[1], shape, 0, self.modulus, jnp.int32)

@@ -78,7 +78,7 @@ class MultiQueryRecall(TokenTask):
     def max_scored(self) -> int:
         return self.pairs
 
-    def sample_ids(self, key: PRNGKeyArray) -> zoo.Example:
+    def sample(self, key: PRNGKeyArray) -> zoo.Example:
         draws, context = jax.random.split(key, 4), 2 * (self.pairs + self.updates)
         keys = distinct(draws[0], self.pairs, range(1, self.answers.start))
         written = distinct(draws[1], self.pairs + self.updates, self.answers)

@@ -47,7 +47,7 @@ class NoisyRecall(TokenTask):
         self.in_size = self.out_size = vocab_size
         self.answers, self.length, self.noise = range(content // 2, content), length, noise
 
-    def sample_ids(self, key: PRNGKeyArray) -> zoo.Example:
+    def sample(self, key: PRNGKeyArray) -> zoo.Example:
         draws, slots = jax.random.split(key, 5), self.length // 2
         first_value, first_noise = self.answers.start, self.answers.stop
         value_of = jax.random.randint(draws[0], (first_value,), first_value, first_noise)

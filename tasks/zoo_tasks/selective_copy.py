@@ -37,7 +37,7 @@ class SelectiveCopy(TokenTask):
     def training_defaults(self) -> dict[str, dict[str, float]]:
         return {"general": super().training_defaults()["general"] | {"lr": 1e-2}}
 
-    def sample_ids(self, key: PRNGKeyArray) -> zoo.Example:
+    def sample(self, key: PRNGKeyArray) -> zoo.Example:
         content_key, place_key = jax.random.split(key)
         count, blank = self.scored_suffix, len(self.answers)
         marker_at = self.length - count - 1

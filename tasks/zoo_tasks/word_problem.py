@@ -83,7 +83,7 @@ class WordProblem(tracking.TrackingTask):
             np.where(np.isin(elements, sets[self.generators]), table, -1), elements
         )
 
-    def sample_ids(self, key: PRNGKeyArray) -> zoo.Example:
+    def sample(self, key: PRNGKeyArray) -> zoo.Example:
         (table, sets), (length_key, key) = group_named(self.group), jax.random.split(key)
         last = tracking.draw_length(length_key, range(self.min_length, self.length + 1)) - 1
         places, among = jnp.arange(self.length), jnp.asarray(sets[self.generators], jnp.int32)

@@ -31,7 +31,7 @@ from data_files import (
 from support import KEY
 
 import zoo
-from zoo.task import max_scored, validate_example
+from zoo.task import validate_example
 from zoo_tasks.arrays import Arrays
 from zoo_tasks.text import Text
 
@@ -176,8 +176,8 @@ def test_arrays_are_read_as_users_mean_them(arrays, saved, read):
 
 def test_few_scored_positions_are_declared(arrays):
     weights = changed(np.eye(T)[np.arange(N) % T], 1)
-    assert max_scored(arrays(inputs=IDS, targets=LABELS, weights=weights)) == 2
-    assert max_scored(arrays(inputs=IDS, targets=LABELS)) is None
+    assert arrays(inputs=IDS, targets=LABELS, weights=weights).max_scored == 2
+    assert arrays(inputs=IDS, targets=LABELS).max_scored is None
 
 
 def test_classes_count_whether_or_not_they_occur_and_may_be_probabilities(arrays):

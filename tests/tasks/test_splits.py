@@ -81,7 +81,7 @@ def test_a_subclass_that_changes_sample_is_trained_on_what_it_draws():
 
     task, model = Everywhere(key=KEY, **MQAR), Leaky(16, 16, key=KEY)
     batch = draw_compact(task, KEY, 2)
-    assert batch.inputs.shape == (2, 8, 16) and np.isfinite(batch_loss(model, task, batch))
+    assert batch.weights.all() and np.isfinite(batch_loss(model, task, batch))
 
 
 class Noise(RunningSum):

@@ -9,7 +9,7 @@ import pytest
 from support import BUILT_IN_TASKS, KEY, assert_close, tiered
 
 import zoo
-from zoo.task import max_scored, sampler, with_rows
+from zoo.task import with_one_hot
 from zoo.training.losses import position_metrics
 from zoo.training.scoring import score
 from zoo_tasks._fitting import least_squares
@@ -17,7 +17,7 @@ from zoo_tasks._fitting import least_squares
 
 def sample(name, count=64, **options):
     task = zoo.create_task(name, key=KEY, **options)
-    return task, jax.device_get(draw(task, count))
+    return task, jax.device_get(with_one_hot(task, draw(task, count)))
 
 
 @eqx.filter_jit
@@ -58,7 +58,7 @@ def test_token_tasks_keep_their_released_data_and_draw_it_as_ids(name, digest):
     content = b"".join(array.tobytes() for array in jax.tree.leaves(batch))
     assert hashlib.sha256(content).hexdigest()[:12] == digest
     keys = jax.random.split(jax.random.key(1), 4)
-    ids = jax.jit(jax.vmap(lambda key: sampler(task)(key)))(keys).inputs
+    ids = jax.jit(jax.vmap(lambda key: task.sample(key)))(keys).inputs
     assert ids.dtype == np.int32 and np.array_equal(ids, batch.inputs.argmax(-1))
 
 
@@ -151,7 +151,7 @@ def test_an_oracle_is_perfect_and_no_fixed_offset_gives_the_answer(name, options
 
 def test_mqar_layout_and_gaps():
     task, batch = sample("mqar", 256)
-    assert set(batch.weights.sum(1)) == {max_scored(task)}
+    assert set(batch.weights.sum(1)) == {task.max_scored}
     for tokens, weights in zip(batch.inputs.argmax(-1), batch.weights, strict=True):
         keys, values, places = tokens[:12:2], tokens[1:12:2], np.flatnonzero(weights)
         assert len({*keys, *values}) == 12 and 0 < keys.min() <= keys.max() < 64 <= values.min()
@@ -251,7 +251,7 @@ def test_no_batch_calls_lapack_which_can_deadlock(name, required):
         return "lapack" in traced.lower(lowering_platforms=("cpu",)).as_text()
 
     task, keys = zoo.create_task(name, key=KEY, **required), jax.random.split(KEY, 4)
-    inputs = jax.eval_shape(jax.vmap(lambda key: with_rows(task, task.sample(key)).inputs), keys)
+    inputs = jax.eval_shape(jax.vmap(lambda key: with_one_hot(task, task.sample(key)).inputs), keys)
     assert calls_lapack(jnp.linalg.pinv, inputs)
     assert not calls_lapack(lambda key: task.sample(key), keys)
     assert not [

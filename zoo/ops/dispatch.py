@@ -17,7 +17,7 @@ from zoo.ops.method import ScanMethod, current_platform, requested_method
 AUTO, REFERENCE, NATIVE = "auto", "reference", "native"
 
 # Part of the key of `jit`'s cache, so that a choice also reaches functions already traced.
-_chosen = jax.make_user_context(())
+_chosen = jax.make_user_context(None)
 
 
 def kernels(choice: str) -> AbstractContextManager[Any]:
@@ -28,6 +28,11 @@ def kernels(choice: str) -> AbstractContextManager[Any]:
             `reference` for none, which is how ops run outside any context.
     """
     return _chosen(tuple(chosen_plugins(choice)))
+
+
+def in_kernels_context() -> bool:
+    """Whether any `kernels` context is active, as it is throughout training."""
+    return _chosen.value is not None
 
 
 def choices() -> tuple[str, ...]:
@@ -99,6 +104,6 @@ def _kernel_for(op: str, arguments: Arguments) -> Kernel | None:
         return None
     if any(x.dtype != jnp.float32 or x.size == 0 for x in arrays):
         return None
-    tables: Any = map(_load, _chosen.value)
+    tables: Any = map(_load, _chosen.value or ())
     found = (table[op] for table in tables if op in table)
     return next((kernel for kernel in found if kernel.platform == current_platform()), None)

@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, ArrayLike, Float
 
-from zoo.ops.dispatch import run_op
+from zoo.ops.dispatch import in_kernels_context, run_op
 from zoo.ops.method import current_platform
 
 
@@ -23,6 +23,8 @@ def project(
 ) -> Float[Array, "..."]:
     """`x @ weight.T`, with a faster gradient on CPU."""
     x = jnp.asarray(x)
+    if not in_kernels_context():
+        return x @ weight.T
     sharded = not jax.sharding.get_abstract_mesh().empty
     if x.ndim != 2 or x.dtype != weight.dtype or sharded or current_platform() != "cpu":
         return x @ weight.T

@@ -8,7 +8,7 @@ import numpy as np
 
 from zoo.task import baselines, is_finite, reference, validate_example, with_rows
 from zoo.testing._trees import differ_anywhere
-from zoo.training.batches import draw, held_out
+from zoo.training.batches import held_out
 from zoo.training.building import at_once
 from zoo.training.compiling import run_once
 from zoo.training.examples import count_fault, value_fault
@@ -25,7 +25,6 @@ class TaskChecks:
             "values": self.values,
             "keys": self.keys,
             "scored suffix": lambda: count_fault(self.task, self.batch),
-            "ids": self.ids,
             "splits": self.splits,
             "baselines and reference": self.predictors,
         }
@@ -52,12 +51,6 @@ class TaskChecks:
             return "the same keys give other examples. All randomness must come from the keys."
         if (self.batch.inputs == self.batch.inputs[0]).all():
             return "every key gives the same inputs. Draw them from the key that sample is given."
-        return None
-
-    def ids(self) -> str | None:
-        compact = run_once(draw)(self.task, jax.random.key(1), len(self.batch.weights))
-        if differ_anywhere(with_rows(self.task, self.batch), compact, 1e-5):
-            return "sample_ids must give the example of sample, with ids in place of one-hot rows."
         return None
 
     def splits(self) -> str | None:
