@@ -38,7 +38,7 @@ def install(tmp_path, monkeypatch):
 def test_importing_is_quiet_lazy_and_changes_no_setting():
     script = """
 import os, sys
-import zoo, zoo.cli
+import zoo, zoo.cli, zoo.registry.pattern
 try:
     zoo.cli.app(["--help"])
 except SystemExit:

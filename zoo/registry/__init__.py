@@ -10,12 +10,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
 from types import ModuleType
-from typing import Any, Literal, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, overload
 
-from jaxtyping import PRNGKeyArray
-
+import zoo
 from zoo.errors import Attributed, ZooError, require_positive, suggest, summarise
-from zoo.model import SequenceModel
 from zoo.registry.loading import is_path, load
 from zoo.registry.options import (
     Composite,
@@ -27,7 +25,9 @@ from zoo.registry.options import (
     signature,
 )
 from zoo.registry.provenance import code_of
-from zoo.task import Task
+
+if TYPE_CHECKING:
+    import jax
 
 Factory: TypeAlias = Callable[..., Any]
 Kind: TypeAlias = Literal["model", "layer", "task", "optimizer", "analysis"]
@@ -35,9 +35,8 @@ F = TypeVar("F", bound=Factory)
 
 OURS = "gated-rnn-zoo"
 
-# The sizes that a factory of each kind takes before `key`, and what it returns.
+# The sizes that a factory of each kind takes before `key`.
 _SIZES = {"model": ("in_size", "out_size"), "layer": ("width",), "task": ()}
-_BASES = {"model": SequenceModel, "layer": SequenceModel, "task": Task}
 
 
 @dataclass(frozen=True)
@@ -106,7 +105,7 @@ class Entry:
             words += ["--layer", str(layers)]
         return shlex.join(["zoo", "describe", *words])
 
-    def build(self, *sizes: int, key: PRNGKeyArray, options: Mapping[str, Any]) -> Any:
+    def build(self, *sizes: int, key: "jax.Array", options: Mapping[str, Any]) -> Any:
         """Call the factory with resolved options, and check what it returns."""
         brought = {name: value for name, value in options.items() if name not in self.options}
         own = {
@@ -120,7 +119,8 @@ class Entry:
             raise
         except ZooError as error:
             raise Attributed(f"{self}: {error}") from None
-        if not isinstance(built, base := _BASES[self.kind]):
+        base = zoo.Task if self.kind == "task" else zoo.SequenceModel
+        if not isinstance(built, base):
             raise Attributed(
                 f"{self} must return a zoo.{base.__name__}, not {type(built).__name__}."
             )
@@ -262,8 +262,13 @@ def list_tasks() -> list[str]:
 
 
 def create_model(
-    name: str | Factory, in_size: int, out_size: int, *, key: PRNGKeyArray, **options: Any
-) -> SequenceModel:
+    name: str | Factory,
+    in_size: int,
+    out_size: int,
+    *,
+    key: "jax.Array",
+    **options: Any,
+) -> "zoo.SequenceModel":
     """Build a model by name. `zoo describe NAME` lists its options."""
     entry = MODELS.get(name)
     require_positive(in_size=in_size, out_size=out_size)
@@ -271,15 +276,15 @@ def create_model(
 
 
 def create_layer(
-    name: str | Factory, width: int, *, key: PRNGKeyArray, **options: Any
-) -> SequenceModel:
+    name: str | Factory, width: int, *, key: "jax.Array", **options: Any
+) -> "zoo.SequenceModel":
     """Build a layer from `width` features to as many. `zoo describe --layer NAME` lists options."""
     entry = LAYERS.get(name)
     require_positive(width=width)
     return entry.build(width, key=key, options=entry.resolve(options))
 
 
-def create_task(name: str | Factory, *, key: PRNGKeyArray, **options: Any) -> Task:
+def create_task(name: str | Factory, *, key: "jax.Array", **options: Any) -> "zoo.Task":
     """Build a task by name. The key fixes its identity, such as a teacher's weights."""
     entry = TASKS.get(name)
     return entry.build(key=key, options=entry.resolve(options))

@@ -5,10 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from jaxtyping import PRNGKeyArray
-
 from zoo.errors import ZooError
-from zoo.model import SequenceModel
 from zoo.registry import LAYERS, Entry, canonical
 from zoo.registry.options import Composite, Option, option_key
 from zoo.registry.values import split_pattern
@@ -74,10 +71,10 @@ class Pattern(Composite):
     def configured(self, values: Mapping[str, Any]) -> "Pattern":
         return replace(self, values=values)
 
-    def makers(self, width: int) -> list[Callable[[PRNGKeyArray], SequenceModel]]:
+    def makers(self, width: int) -> list[Callable[[Any], Any]]:
         """For each layer, the function from a key to that layer at this width."""
 
-        def make(label: str, layer: Entry, key: PRNGKeyArray) -> SequenceModel:
+        def make(label: str, layer: Entry, key: Any) -> Any:
             own = {
                 k.rpartition(".")[2]: v
                 for k, v in self.values.items()
