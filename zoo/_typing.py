@@ -36,13 +36,13 @@ def typed(function: F) -> F:
         except _Mismatch:
             raise
         except TypeCheckError as error:
-            raise _Mismatch(f"{function.__qualname__}: {_in_brief(str(error))}") from None
+            raise _Mismatch(f"{function.__qualname__}: {_summarise(str(error))}") from None
 
     return cast(F, call)
 
 
-def _in_brief(report: str) -> str:
-    """jaxtyping's page as a sentence: the argument, both shapes, and the axes known so far."""
+def _summarise(report: str) -> str:
+    """Shorten jaxtyping's report to a sentence: the argument, both shapes and the known axes."""
     found = re.search(
         r"parameter '(\w+)'.\s*Actual value: (.*?)\s*Expected type: (?:<class ')?(.*?)(?:'>)?\.\n",
         report,

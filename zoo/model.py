@@ -1,4 +1,4 @@
-"""The model contract, and what follows from it for every model."""
+"""The model contract, and the functions that work on any model."""
 
 import abc
 import dataclasses
@@ -31,22 +31,36 @@ from zoo.hooks import Caching, Gathering, Selecting, Spectral, Stochastic, parts
 T = TypeVar("T")
 
 State: TypeAlias = Any
-"""Any pytree of arrays whose structure and shapes stay the same from step to step."""
+"""A pytree of arrays whose structure and shapes stay the same from step to step."""
 
 Inputs: TypeAlias = Float[ArrayLike, "time in"] | Int[ArrayLike, " time"]
-"""A sequence: rows of features, or token ids that stand for one-hot rows."""
+"""One sequence of feature vectors or of token ids."""
 
 
 class SequenceModel(eqx.Module):
-    """A causal, deterministic map from one unbatched sequence to another.
+    """The base class of models and layers: a causal, deterministic function of one sequence.
 
-    A subclass writes `init_state` and `scan`. Before its `scan` runs, the arguments are checked
-    (the input width too, if the model has an `in_size`). Inputs, state and weights are brought to
-    one floating-point type: the widest among them, and at least float32.
+    A subclass defines `init_state` and `scan`, and inherits `model(xs)` and `step`. Use `jax.vmap`
+    for a batch.
 
-    A caller may pass integer token ids of shape `(time,)` to any model that has an `in_size`, and
-    `scan` then gets their one-hot rows. An id outside 0 to `in_size - 1` is an error where its
-    value is known, and gives NaN where it is traced.
+    ```python
+    class RunningSum(zoo.SequenceModel):
+        scale: jax.Array
+
+        def init_state(self):
+            return jnp.zeros_like(self.scale)
+
+        def scan(self, state, xs):
+            sums = state + jnp.cumsum(self.scale * xs, axis=0)
+            return sums[-1], sums
+    ```
+
+    Before `scan` runs, its arguments' shapes are checked, and the inputs, state and weights are
+    promoted to the widest floating-point type among them, and to at least float32.
+
+    A model with an `in_size` attribute also accepts token ids of shape `(time,)`, which reach
+    `scan` as one-hot vectors. An id outside 0 to `in_size - 1` raises an error, or gives NaN if it
+    is traced.
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -56,24 +70,24 @@ class SequenceModel(eqx.Module):
 
     @abc.abstractmethod
     def init_state(self) -> State:
-        """The state before the first input."""
+        """Return the state before the first input."""
 
     @abc.abstractmethod
     def scan(
         self, state: State, xs: Float[Array, "time in"]
     ) -> tuple[State, Float[Array, "time out"]]:
-        """Run from `state` over `xs`; return the final state and every output."""
+        """Run over `xs` from `state`, and return the final state and all outputs."""
 
-    @no_type_check  # Checked below, with a message that has both shapes.
+    @no_type_check  # `scan` checks the argument, with a clearer message.
     def __call__(self, xs: Inputs) -> Float[Array, "time out"]:
-        """The outputs for a whole sequence, from the initial state."""
+        """Return the outputs for a whole sequence, starting from the initial state."""
         return self.scan(self.init_state(), xs)[1]
 
     @no_type_check
     def step(
         self, state: State, x: Float[ArrayLike, " in"] | Int[ArrayLike, ""]
     ) -> tuple[State, Float[Array, " out"]]:
-        """Advance by one input; return the new state and the output."""
+        """Advance by one input, and return the new state and the output."""
         state, ys = self.scan(state, check_input(self, "x", x, sequence=False)[None])
         return state, ys[0]
 
@@ -85,28 +99,39 @@ if TYPE_CHECKING:
 else:
 
     def recurrent_field(**kwargs: Any) -> Any:
-        """Mark a field as a recurrence parameter: no weight decay, and its own learning rate."""
+        """Declare a recurrence parameter, which has its own learning rate and no weight decay.
+
+        Args:
+            **kwargs: Passed to `equinox.field`.
+        """
         return eqx.field(metadata={**kwargs.pop("metadata", {}), "recurrent": True}, **kwargs)
 
     def frozen_field(**kwargs: Any) -> Any:
-        """Mark a field whose arrays are saved, but never updated, decayed or counted."""
+        """Declare a buffer: an array that is saved, but not trained or counted as a parameter.
+
+        Args:
+            **kwargs: Passed to `equinox.field`.
+        """
         return eqx.field(metadata={**kwargs.pop("metadata", {}), "frozen": True}, **kwargs)
 
 
 def recurrent_mask(tree: PyTree) -> PyTree:
-    """A tree like `tree` that is `True` at the leaves under a `recurrent_field`."""
+    """Return a pytree of booleans, `True` under each `recurrent_field`, as a mask for Optax."""
     return jax.tree.structure(tree).unflatten(_marks(tree, "recurrent"))
 
 
 def frozen_mask(tree: PyTree) -> PyTree:
-    """A tree like `tree` that is `True` at the leaves under a `frozen_field`."""
+    """Return a pytree of booleans, `True` under each `frozen_field`."""
     return jax.tree.structure(tree).unflatten(_marks(tree, "frozen"))
 
 
 def trainable(model: PyTree) -> PyTree:
-    """A filter for `eqx.partition`: `True` at the floating-point arrays that are not frozen.
+    """Return a filter for `eqx.partition` that selects the trainable arrays.
 
-    The model may be an `eval_shape` of one.
+    These are the floating-point arrays outside any `frozen_field`.
+
+    Args:
+        model: A model, or its `eval_shape`.
     """
     return jax.tree.map(
         lambda leaf, frozen: is_inexact(leaf) and not frozen, model, frozen_mask(model)
@@ -114,9 +139,8 @@ def trainable(model: PyTree) -> PyTree:
 
 
 def parameter_count(model: PyTree) -> int:
-    """The number of trainable values in a model, or in its `eval_shape`."""
-    leaves = zip(jax.tree.leaves(model), _marks(model, "frozen"), strict=True)
-    return sum(leaf.size for leaf, frozen in leaves if is_inexact(leaf) and not frozen)
+    """Count the trainable parameters of a model, or of its `eval_shape`."""
+    return sum(leaf.size for leaf in jax.tree.leaves(eqx.filter(model, trainable(model))))
 
 
 def _marks(node: Any, mark: str, inside: bool = False) -> Iterator[bool]:
@@ -131,35 +155,40 @@ def _marks(node: Any, mark: str, inside: bool = False) -> Iterator[bool]:
 
 
 def state_size(model: SequenceModel, length: int) -> int:
-    """How many values the model carries on from a sequence of this length."""
+    """Count the values in the model's state after `length` positions.
 
-    def values(part: Any) -> int:
+    The length matters only for `Caching` layers, such as attention.
+    """
+
+    def size(part: Any) -> int:
         state = eqx.filter_eval_shape(lambda part: part.init_state(), part)
         return sum(map(np.size, jax.tree.leaves(state)))
 
-    return values(model) + sum(part.held(length) - values(part) for part in parts(model, Caching))
+    return size(model) + sum(part.held(length) - size(part) for part in parts(model, Caching))
 
 
 def on_device(model: T) -> T:
-    """The model with any NumPy arrays in it as JAX arrays."""
+    """Convert any NumPy arrays in the model to JAX arrays."""
     return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, model)
 
 
 def spectral_radius(model: SequenceModel) -> float | None:
-    """The largest eigenvalue modulus of the model's `Spectral` parts, or `None` without any."""
+    """The largest eigenvalue modulus of the model's `Spectral` layers, or `None` without any."""
     radii = [np.abs(part.eigenvalues()).max() for part in on_device(parts(model, Spectral))]
     return float(max(radii)) if radii else None
 
 
 def has_dropout(model: Any) -> bool:
-    """Whether `with_dropout` changes the model: whether any `Stochastic` part is random."""
+    """Whether any `Stochastic` module in the model is random in training."""
     return any(part.is_random() for part in parts(model, Stochastic))
 
 
 def with_dropout(model: T, key: PRNGKeyArray) -> T:
-    """The model as it runs on one training example: each `Stochastic` part has a key of its own.
+    """Turn dropout on for one training example. A model without dropout is returned unchanged.
 
-    A model without dropout is returned as it is.
+    Args:
+        model: The model, which is deterministic until this is called.
+        key: Split among the model's `Stochastic` modules.
     """
     if not has_dropout(model):
         return model
@@ -169,12 +198,12 @@ def with_dropout(model: T, key: PRNGKeyArray) -> T:
 
 @no_type_check
 def as_inputs(model: SequenceModel, inputs: Inputs, in_size: int | None = None) -> Inputs:
-    """The sequence as the model's own `scan` wants it: ids only if it gathers, and else rows.
+    """Convert token ids to one-hot vectors, unless the model is `Gathering` and takes ids.
 
     Args:
         model: The model to run.
-        inputs: Rows, which are returned as they are, or token ids.
-        in_size: The number of tokens, for a model that has no `in_size`.
+        inputs: Token ids, or feature vectors, which are returned unchanged.
+        in_size: The vocabulary size, for a model that has no `in_size`.
     """
     if not is_ids(inputs) or _gathers(model):
         return inputs
@@ -189,26 +218,27 @@ def outputs_at(
     positions: Int[ArrayLike, " scored"],
     in_size: int | None = None,
 ) -> Float[Array, "scored out"]:
-    """`model(inputs)[positions]`, without the readout at other positions where the model allows.
+    """Compute `model(inputs)[positions]`. A `Selecting` model skips the other readouts.
 
     Args:
         model: The model to run.
-        inputs: A whole sequence of rows or token ids. A traced id that is out of range makes
-            every output NaN, wherever it stands.
-        positions: Indices from 0 to `time - 1`, in any order. A traced one outside gives NaN.
-        in_size: The number of tokens, for a model that has no `in_size`.
+        inputs: A whole sequence of feature vectors or token ids. A traced id that is out of range
+            makes every output NaN.
+        positions: Indices from 0 to `time - 1`, in any order. A traced index outside that range
+            gives NaN.
+        in_size: The vocabulary size, for a model that has no `in_size`.
     """
     inputs = check_input(model, "inputs", inputs, sequence=True)
     positions = check_positions(positions, len(inputs))
-    xs, readable = _read(model, inputs, in_size=in_size)
-    fine = in_range(positions, len(xs)) & (readable is None or readable.all())
+    xs, ids_ok = _encode(model, inputs, in_size=in_size)
+    valid = in_range(positions, len(xs)) & (ids_ok is None or ids_ok.all())
     outputs = None
     if isinstance(model, Selecting):
         model, state, xs = prepare(model, model.init_state(), xs)
         outputs = model.scan_at(state, xs, positions)
     if outputs is None:
         outputs = take_rows(model.scan(model.init_state(), xs)[1], positions)
-    return nan_unless(fine, outputs)
+    return nan_unless(valid, outputs)
 
 
 @no_type_check
@@ -221,26 +251,31 @@ def scan_masked(
 ) -> tuple[State, Float[Array, "time out"]]:
     """Scan any model over a sequence with padding or episode boundaries.
 
+    With a mask, this takes one position at a time, so it is slower than `scan`.
+
     Args:
         model: The model to run.
         state: The state before the first position.
-        xs: Rows or token ids. Padding may hold anything, NaN or an id out of range included.
+        xs: Feature vectors or token ids. Padding may hold anything, even NaN or an invalid id.
         valid: Where `False`, the input is ignored, the state kept and the output zero.
         reset: Where `True`, the state returns to `init_state()` before the input is read.
+
+    Returns:
+        The final state and all outputs.
     """
     if valid is None and reset is None:
         return model.scan(state, xs)
     xs = check_input(model, "xs", xs, sequence=True)
     valid = check_mask("valid", valid, len(xs), default=True)
     reset = check_mask("reset", reset, len(xs), default=False)
-    xs, readable = _read(model, xs, valid=valid)
+    xs, ids_ok = _encode(model, xs, valid=valid)
     model, state, xs = prepare(model, state, xs)
     _, initial, _ = prepare(model, model.init_state(), xs)
 
-    def choose(condition, first, second):  # noqa: ANN001, ANN202
+    def choose(condition: ArrayLike, first: State, second: State) -> State:
         return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)
 
-    def advance(state, position):  # noqa: ANN001, ANN202
+    def advance(state: State, position: tuple[Array, ...]) -> tuple[State, Array]:
         index, x, is_valid, is_reset = position
         state = choose(is_reset, initial, state)
         # Masking the result alone would let a NaN in the padding into the gradients.
@@ -248,14 +283,14 @@ def scan_masked(
         return choose(is_valid, new_state, state), jnp.where(is_valid, y, 0)
 
     positions = (jnp.arange(len(xs), dtype=jnp.uint32), xs, valid, reset)
-    # Choosing between equals places every leaf, counts included, on the devices of the inputs.
+    # This changes no value, but gives every leaf, even an integer one, the inputs' sharding.
     state = choose(valid[0] & reset[0] & jnp.any(xs[0]), state, state)
     state, ys = jax.lax.scan(advance, state, positions)
-    return state, ys if readable is None else nan_unless(readable | ~valid, ys)
+    return state, ys if ids_ok is None else nan_unless(ids_ok | ~valid, ys)
 
 
 def _at_position(model: T, index: UInt32[Array, ""]) -> T:
-    """The model with the index folded into the keys of its `Stochastic` parts."""
+    """Fold a position's index into the keys of the model's `Stochastic` modules."""
 
     def fold_in(leaf: Any) -> Any:
         if not eqx.is_array(leaf):
@@ -282,22 +317,24 @@ def _map_stochastic(change: Callable[[Any], Any], model: T) -> T:
 
 
 def _checked(scan: Callable[..., Any]) -> Any:
+    """Wrap a subclass's `scan` in the checks and conversions that `SequenceModel` promises."""
+
     @functools.wraps(scan)
     def checked(self: SequenceModel, state: State, xs: Any, *args: Any, **kwargs: Any) -> Any:
-        xs, readable = _read(self, check_input(self, "xs", xs, sequence=True))
+        xs, ids_ok = _encode(self, check_input(self, "xs", xs, sequence=True))
         result = scan(*prepare(self, state, xs), *args, **kwargs)
-        if readable is None or is_ids(xs):
+        if ids_ok is None or is_ids(xs):
             return result
-        # A row of NaN is not enough, since a model may lose it in a comparison or an argmax.
-        return result[0], nan_unless(readable, result[1])
+        # A NaN input is not enough, since a comparison or an argmax in the model may drop it.
+        return result[0], nan_unless(ids_ok, result[1])
 
     return checked
 
 
-def _read(
+def _encode(
     model: SequenceModel, xs: Any, *, in_size: int | None = None, valid: Any = True
 ) -> tuple[Any, Bool[Array, " time"] | None]:
-    """What the model's own `scan` gets and, for ids, which of them are in range."""
+    """The inputs in the form that the model's `scan` takes and, for ids, which are in range."""
     if not is_ids(xs):
         return xs, None
     size = vocabulary_size(model, in_size)

@@ -66,7 +66,7 @@ def test_kernels_that_are_missing_or_broken(cli, monkeypatch):
     }.items():
         done = cli(*job, choice)
         assert done.status == 2 and cause in done.err and not Path("runs").exists()
-    with pytest.warns(UserWarning, match="Going on without them"):
+    with pytest.warns(UserWarning, match="Continuing without them"):
         assert dispatch.chosen_plugins("auto") == {}
 
 

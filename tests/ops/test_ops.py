@@ -308,7 +308,17 @@ def test_project_is_a_matrix_product_under_every_transformation(axes):
             x, w
         )
 
-    assert_close(results(ops.project), results(lambda x, w: x @ w.T), 1e-5)
+    with ops.kernels("reference"):
+        found = results(ops.project)
+    assert_close(found, results(lambda x, w: x @ w.T), 1e-5)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the primitive is for CPUs")
+def test_project_is_a_custom_primitive_only_in_a_kernels_context():
+    x, project = jnp.ones((3, 3)), jax.jit(ops.project)
+    assert "zoo_project" not in str(project.trace(x, x).jaxpr)
+    with ops.kernels("reference"):
+        assert "zoo_project" in str(project.trace(x, x).jaxpr)
 
 
 def test_the_method_follows_platform_length_and_override():

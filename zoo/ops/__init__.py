@@ -1,4 +1,7 @@
-"""Recurrences and products. They act on arrays and know nothing of models."""
+"""The recurrences that layers are built from, as functions of one sequence's arrays.
+
+Each recurrence returns the final state and all outputs. Use `jax.vmap` for a batch.
+"""
 
 from zoo.ops.cell import cell_scan
 from zoo.ops.dispatch import kernels

@@ -1,4 +1,4 @@
-"""A scan over a nonlinear cell, with the weight gradient taken outside the loop."""
+"""A scan over a nonlinear cell, with the weight gradient computed outside the loop."""
 
 from collections.abc import Callable
 from functools import partial
@@ -21,17 +21,21 @@ def cell_scan(
     inputs: tuple[Float[Array, "time hidden"], ...],
     state: tuple[Float[Array, " hidden"], ...],
 ) -> tuple[tuple[Float[Array, " hidden"], ...], Float[Array, "time hidden"]]:
-    """Run `state_t = cell(state_{t-1}, inputs_t, weight @ h_{t-1})`, where `h` is `state[0]`.
+    """Scan a nonlinear recurrent cell, such as a GRU's, with a fast weight gradient.
+
+        s_t = cell(s_{t-1}, x_t, (W_1 h_{t-1}, ..., W_g h_{t-1})),    h_t = s_t[0]
+
+    For example, an Elman network's cell is `lambda s, x, wh: (jnp.tanh(x[0] + wh[0]),)`.
 
     Args:
-        cell: An elementwise function that closes over no array. Its last argument holds one
-            product per gate.
-        weight: The recurrent matrix of each gate.
-        inputs: Whatever the cell needs of each position, already projected.
-        state: The state before the first step.
+        cell: An elementwise function from three tuples of `(hidden,)` arrays to the next state.
+            It must not close over any array.
+        weight: The recurrent matrix `W_g` of each gate, `(gates, hidden, hidden)`.
+        inputs: The projected inputs `x`, a tuple of `(time, hidden)` arrays.
+        state: The initial state `s_0`, a tuple of `(hidden,)` arrays that starts with `h_0`.
 
     Returns:
-        The final state and every `h`.
+        The final state, and every `h_t` as `(time, hidden)`.
     """
     return _scan(cell, weight, inputs, state)
 
@@ -41,7 +45,7 @@ def gate_inputs(
     bias: Float[Array, "gates hidden"],
     xs: Float[Array, "time in"],
 ) -> tuple[Float[Array, "time hidden"], ...]:
-    """`W x + b` of each gate."""
+    """Compute `W_g x_t + b_g` for each gate, as the `inputs` of `cell_scan`."""
     return tuple(project(xs, w) + b[None] for w, b in zip(weight, bias, strict=True))
 
 
@@ -61,15 +65,15 @@ def _scan_jvp(cell: Cell, primals: Any, tangents: Any) -> Any:
     """Differentiating the loop as written would add a matrix to the weight gradient at each step.
 
     Here the weight's tangent enters through one product over all positions, and so does its
-    transpose. A forward rule, unlike a backward one, serves both modes.
+    transpose. A `custom_jvp`, unlike a `custom_vjp`, serves both forward and reverse mode.
     """
     (weight, inputs, state), (d_weight, d_inputs, d_state) = primals, tangents
     matrices = tuple(w.T for w in weight)
 
     def record(state: Arrays, x: Arrays) -> tuple[Arrays, Any]:
         products = tuple(state[0] @ w for w in matrices)
-        following = cell(state, x, products)
-        return following, (state, products, following[0])
+        new_state = cell(state, x, products)
+        return new_state, (state, products, new_state[0])
 
     # The outputs come from the scan, as in `_scan`, though `before` holds them too. Under `vmap`,
     # JAX assumes that a staged function and its rule put the batch axis in the same place.

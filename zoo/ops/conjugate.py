@@ -1,4 +1,4 @@
-"""One positive definite system for each position, solved without forming its matrix."""
+"""Matrix-free conjugate gradients, with a separate linear system at each position."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -9,16 +9,19 @@ from jaxtyping import Array, Float
 
 Vectors: TypeAlias = Float[Array, "*batch size"]
 
-# Exact arithmetic would need one iteration per unknown; rounding can ask for some more.
+# Exact arithmetic would need one iteration per unknown; rounding can need a few more.
 _ITERATIONS_PER_UNKNOWN = 4
 
 
 def solve_each(apply: Callable[[Vectors], Vectors], right: Vectors) -> Vectors:
-    """The `x` with `apply(x) = right`, by conjugate gradients, to the precision of its type.
+    """Solve `A_i x_i = right_i` for each batch index `i`, to machine precision.
 
-    `apply` multiplies each vector by a symmetric positive definite matrix of its own. A derivative
-    takes one more solve, so no iterate is kept. `jax.scipy.sparse.linalg.cg` would take all the
-    vectors for one system, which converges more slowly and lets a later position move an earlier.
+    `jax.scipy.sparse.linalg.cg` would treat the batch as one system, which converges more slowly
+    and is not causal. A derivative takes one more solve, so no iterate is stored.
+
+    Args:
+        apply: Multiplies each vector by its own symmetric positive definite matrix `A_i`.
+        right: The right-hand sides, `(*batch, size)`.
     """
     return jax.lax.custom_linear_solve(apply, right, _conjugate_gradients, symmetric=True)
 
@@ -27,25 +30,25 @@ def _conjugate_gradients(apply: Callable[[Vectors], Vectors], right: Vectors) ->
     def dot(a: Array, b: Array) -> Array:
         return (a * b).sum(-1, keepdims=True)
 
-    # At this scale no square underflows, as those of a small gradient would.
+    # Rescaling keeps the squares of a small right-hand side from underflowing.
     limits = jnp.finfo(right.dtype)
     scale = jnp.maximum(jnp.abs(right).max(-1, keepdims=True), limits.tiny**0.5)
-    right, enough = right / scale, (4 * limits.eps) ** 2
+    right, tolerance = right / scale, (4 * limits.eps) ** 2
 
     def unfinished(carry: tuple[Array, ...]) -> Array:
         count, _, residual, _ = carry
         return (count < _ITERATIONS_PER_UNKNOWN * right.shape[-1]) & jnp.any(
-            dot(residual, residual) > enough
+            dot(residual, residual) > tolerance
         )
 
     def improve(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         count, x, residual, direction = carry
         error, image = dot(residual, residual), apply(direction)
-        step = jnp.where(error > enough, error / dot(direction, image), 0)
+        step = jnp.where(error > tolerance, error / dot(direction, image), 0)
         residual = residual - step * image
-        kept = jnp.where(error > enough, dot(residual, residual) / error, 0)
-        return count + 1, x + step * direction, residual, residual + kept * direction
+        beta = jnp.where(error > tolerance, dot(residual, residual) / error, 0)
+        return count + 1, x + step * direction, residual, residual + beta * direction
 
-    # A count made from `right` lies on the same mesh.
+    # Deriving the counter from `right` puts it on the same mesh.
     start = (jnp.zeros_like(right, int).sum(), 0 * right, right, right)
     return scale * jax.lax.while_loop(unfinished, improve, start)[1]

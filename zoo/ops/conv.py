@@ -1,4 +1,4 @@
-"""A short causal convolution, with one kernel for each channel."""
+"""A short causal depthwise convolution."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 
 from zoo.ops.dispatch import run_op
 
-# Up to this many taps are written out, and fuse. More would take long to trace and to compile.
+# Up to this many taps are unrolled, so that XLA fuses them. More would compile slowly.
 _UNROLLED = 64
 
 
@@ -16,12 +16,22 @@ def causal_conv(
     window: Float[Array, "taps-1 width"],
     inputs: Float[Array, "time width"],
 ) -> tuple[Float[Array, "taps-1 width"], Float[Array, "time width"]]:
-    """The next window of past inputs, and `y_t = bias + Σ_j kernel_j ⊙ x_{t-taps+1+j}`."""
-    (ys,) = run_op("causal_conv", _reference, (kernel, bias), (window, inputs))
+    """Compute `y_t = bias + Σ_j kernel_j ⊙ x_{t-taps+1+j}`, for `j` from 0 to `taps - 1`.
+
+    Args:
+        kernel: The filter, `(taps, width)`, whose last row multiplies the current input.
+        bias: `(width,)`, or `None`.
+        window: The state: the previous `taps - 1` inputs.
+        inputs: `x`, `(time, width)`.
+
+    Returns:
+        The next window, and the outputs as `(time, width)`.
+    """
+    (ys,) = run_op("causal_conv", _pure_jax, (kernel, bias), (window, inputs))
     return jnp.concatenate([window, inputs])[len(inputs) :], ys
 
 
-def _reference(kernel: Array, bias: Array | None, window: Array, xs: Array) -> tuple[Array]:
+def _pure_jax(kernel: Array, bias: Array | None, window: Array, xs: Array) -> tuple[Array]:
     history = jnp.concatenate([window, xs])
     ys = jnp.zeros_like(xs) if bias is None else bias[None]
     if len(kernel) <= _UNROLLED:

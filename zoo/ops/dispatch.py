@@ -1,4 +1,4 @@
-"""How every op chooses between its reference, which is pure JAX, and a plugin's kernel."""
+"""Choosing between an op's pure-JAX implementation and a plugin's kernel."""
 
 import functools
 import warnings
@@ -21,11 +21,13 @@ _chosen = jax.make_user_context(None)
 
 
 def kernels(choice: str) -> AbstractContextManager[Any]:
-    """Within this context, ops run on a plugin's kernels where it has them.
+    """Return a context in which ops use fused kernels, as they do in the trainer.
+
+    Outside any such context, ops use no kernel and no custom primitive.
 
     Args:
-        choice: A plugin's name, such as `native`; `auto` for all that are installed; or
-            `reference` for none, which is how ops run outside any context.
+        choice: A plugin's name, such as `"native"`; `"auto"` for all installed plugins; or
+            `"reference"` for none.
     """
     return _chosen(tuple(chosen_plugins(choice)))
 
@@ -36,12 +38,12 @@ def in_kernels_context() -> bool:
 
 
 def choices() -> tuple[str, ...]:
-    """What `kernels` takes here."""
+    """The values that `kernels` accepts in this installation."""
     return (AUTO, *_installed(), REFERENCE)
 
 
 def chosen_plugins(choice: str, platform: str | None = None) -> dict[str, str]:
-    """The version of each plugin that this choice means, if it has a kernel for the platform."""
+    """Map each plugin that `choice` selects to its version, if it has kernels for the platform."""
     installed = _installed()
     if choice == NATIVE and choice not in installed:
         raise ZooError(
@@ -53,10 +55,11 @@ def chosen_plugins(choice: str, platform: str | None = None) -> dict[str, str]:
     for name, point in installed.items():
         if choice not in (AUTO, name):
             continue
-        if isinstance(table := _load(name), ZooError):
+        table = _load(name)
+        if isinstance(table, ZooError):
             if choice == name:
                 raise table
-            warnings.warn(f"{table} Going on without them.", stacklevel=2)
+            warnings.warn(f"{table} Continuing without them.", stacklevel=2)
         elif any(platform in (None, kernel.platform) for kernel in table.values()):
             found[name] = point.dist.version if point.dist else ""
     return found
@@ -81,28 +84,28 @@ def _load(name: str) -> Mapping[str, Kernel] | ZooError:
 
 def run_op(
     op: str,
-    reference: Callable[..., Arrays],
+    pure_jax: Callable[..., Arrays],
     weights: Arguments,
     inputs: Arguments,
     method: ScanMethod | None = None,
     **options: Any,
 ) -> Arrays:
-    """`reference(*weights, *inputs, **options)`, or the same from a chosen plugin's kernel.
+    """Compute `pure_jax(*weights, *inputs, **options)`, with a plugin's kernel if one applies.
 
-    An op that has a `method` passes it on to its reference. Any but `"auto"` asks for that.
+    A `method` other than `"auto"` names one of the pure-JAX algorithms, and so rules kernels out.
     """
-    if method is not None:
-        method = requested_method(method)
-    if method in (None, "auto") and (kernel := _kernel_for(op, (*weights, *inputs))):
-        return apply_kernel(kernel, reference, weights, inputs, options)
-    return reference(*weights, *inputs, **options, **({"method": method} if method else {}))
+    if method is not None and requested_method(method) != "auto":
+        return pure_jax(*weights, *inputs, **options, method=requested_method(method))
+    kernel = _kernel_for(op, (*weights, *inputs))
+    if kernel is None:
+        return pure_jax(*weights, *inputs, **options)
+    return apply_kernel(kernel, pure_jax, weights, inputs, options)
 
 
 def _kernel_for(op: str, arguments: Arguments) -> Kernel | None:
-    arrays = [x for x in arguments if x is not None]
     if not jax.sharding.get_abstract_mesh().empty:
         return None
-    if any(x.dtype != jnp.float32 or x.size == 0 for x in arrays):
+    if any(x.dtype != jnp.float32 or x.size == 0 for x in arguments if x is not None):
         return None
     tables: Any = map(_load, _chosen.value or ())
     found = (table[op] for table in tables if op in table)

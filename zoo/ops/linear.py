@@ -26,19 +26,21 @@ def linear_recurrence(
     *,
     method: ScanMethod = "auto",
 ) -> tuple[Inexact[Array, "*hidden"], Inexact[Array, " time *hidden"]]:
-    """Run `h_t = decay_t ⊙ h_{t-1} + inputs_t`, real or complex, in at least float32.
+    """Scan a diagonal linear recurrence, real or complex, in at least float32.
 
-    Nothing is divided by a decay, so 0, 1 and negative values are all safe.
+        h_t = a_t ⊙ h_{t-1} + u_t
+
+    Nothing is divided by a decay, so 0, 1 and negative values are all safe. With a constant decay
+    and up to 256 positions, the final state is a weighted sum, and on its own needs no scan.
 
     Args:
-        decay: Constant, with the shape of one input, or varying, with the shape of `inputs`.
-        inputs: What each step adds.
-        state: The state before the first step; zero by default.
-        method: The algorithm; `"auto"` chooses by platform and length.
+        decay: `a`, either constant, `(*hidden)`, or varying over time, `(time, *hidden)`.
+        inputs: `u`, `(time, *hidden)`.
+        state: The initial state `h_0`, `(*hidden)`; zero by default.
+        method: The algorithm. `"auto"` follows `scan_method`, or chooses by platform and length.
 
     Returns:
-        The final state and all states. With constant decay and up to 256 positions the first does
-        not depend on the second, so a caller that drops the second pays for no scan.
+        The final state, and every `h_t` as `(time, *hidden)`.
     """
     decay, inputs = jnp.asarray(decay), jnp.asarray(inputs)
     state = jnp.zeros(inputs.shape[1:], inputs.dtype) if state is None else jnp.asarray(state)
@@ -57,7 +59,19 @@ def complex_recurrence(
     *,
     method: ScanMethod = "auto",
 ) -> tuple[Parts, Parts]:
-    """`linear_recurrence` on `(real, imaginary)` pairs, which is faster than on complex arrays."""
+    """Scan `h_t = a_t ⊙ h_{t-1} + u_t` on complex numbers held as `(real, imaginary)` pairs.
+
+    This is faster than `linear_recurrence` on complex arrays.
+
+    Args:
+        decay: `a`, a pair of `(*hidden)` arrays if constant, or else of `(time, *hidden)` arrays.
+        inputs: `u`, a pair of `(time, *hidden)` arrays.
+        state: The initial state `h_0`, a pair of `(*hidden)` arrays.
+        method: The algorithm. `"auto"` follows `scan_method`, or chooses by platform and length.
+
+    Returns:
+        The final state and every `h_t`, each as a pair.
+    """
     return _run(decay, inputs, state, method)
 
 
@@ -74,7 +88,7 @@ def _run(a: Parts, u: Parts, h: Parts, method: ScanMethod) -> tuple[Parts, Parts
         return h, _take(h, None)
     fixed, varying = (a, ()) if constant else ((), a)
     inputs = (*_pair(varying), *_pair(u), *_pair(h))
-    states = tuple(run_op("linear_recurrence", _reference, _pair(fixed), inputs, method))
+    states = tuple(run_op("linear_recurrence", _pure_jax, _pair(fixed), inputs, method))
     # The rounding error of a power grows with its exponent, faster than that of the scan.
     if constant and len(u[0]) <= CHUNK:
         return _weighted_sum(a, u, h), states
@@ -82,10 +96,12 @@ def _run(a: Parts, u: Parts, h: Parts, method: ScanMethod) -> tuple[Parts, Parts
 
 
 def _pair(x: Parts) -> tuple[Array | None, ...]:
+    """Pad with `None` to `(real, imaginary)`, since a kernel has a fixed number of arguments."""
     return (*x, None, None)[:2]
 
 
-def _reference(*pairs: Array | None, method: ScanMethod = "auto") -> Parts:
+def _pure_jax(*pairs: Array | None, method: ScanMethod = "auto") -> Parts:
+    # The pairs are the constant decay, the varying decay, the inputs and the state.
     spans = (pairs[:4], pairs[4:6], pairs[6:])
     a, u, h = (tuple(x for x in span if x is not None) for span in spans)
     return _SCANS[choose_method(method, len(u[0]))](a, u, h)
@@ -136,7 +152,7 @@ def _weighted_sum(a: Parts, u: Parts, h: Parts) -> Parts:
 
 @jax.custom_jvp
 def _sum_over_time(x: Float[Array, " time *hidden"]) -> Float[Array, "*hidden"]:
-    """A few slices added up fuse into one kernel; under `vmap`, a CPU's reduction is far slower."""
+    """Adding a few slices fuses into one kernel, where a CPU's batched reduction is far slower."""
     return functools.reduce(jnp.add, x) if len(x) <= 32 else x.sum(0)
 
 

@@ -15,13 +15,26 @@ def lstm_scan(
     inputs: Float[Array, "time in"],
     state: tuple[Float[Array, " hidden"], ...],
 ) -> tuple[tuple[Float[Array, " hidden"], ...], Float[Array, "time hidden"]]:
-    """From `(h, c)`, the final pair and every `h`."""
+    """Scan an LSTM, whose gates `i, f, g, o` are each `W x_t + U h_{t-1} + b`.
+
+        c_t = σ(f) ⊙ c_{t-1} + σ(i) ⊙ tanh(g),    h_t = σ(o) ⊙ tanh(c_t)
+
+    Args:
+        input_weight: Each gate's `W`, `(4, hidden, in)`.
+        hidden_weight: Each gate's `U`, `(4, hidden, hidden)`.
+        bias: Each gate's `b`, `(4, hidden)`.
+        inputs: `x`, `(time, in)`.
+        state: The initial `(h, c)`.
+
+    Returns:
+        The final `(h, c)`, and every `h_t` as `(time, hidden)`.
+    """
     weights = (input_weight, hidden_weight, bias)
-    h, c, hs = run_op("lstm_scan", _reference, weights, (inputs, *state))
+    h, c, hs = run_op("lstm_scan", _pure_jax, weights, (inputs, *state))
     return (h, c), hs
 
 
-def _reference(
+def _pure_jax(
     input_weight: Array, hidden_weight: Array, bias: Array, xs: Array, h: Array, c: Array
 ) -> Arrays:
     state, hs = cell_scan(_cell, hidden_weight, gate_inputs(input_weight, bias, xs), (h, c))

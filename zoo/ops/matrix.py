@@ -32,30 +32,34 @@ def matrix_recurrence(
     erase: tuple[Float[Array, "time keys"], Float[Array, "time keys"]] | None = None,
     method: ScanMethod = "auto",
 ) -> tuple[Float[Array, "keys values"], Float[Array, "time values"]]:
-    """One head of `S_t = P_t + k_t u_tᵀ` and `y_t = S_tᵀ q_t`, where `P_t = diag(α_t) S_{t-1}`.
+    """Scan one head of linear attention, with an optional decay and delta rule.
 
-    What is written is `u_t = v_t`, or under the delta rule `u_t = β_t (v_t - P_tᵀ k_t)`.
+        P_t = diag(α_t) S_{t-1}
+        S_t = P_t + k_t v_tᵀ                      by default
+        S_t = P_t + β_t k_t (v_t - P_tᵀ k_t)ᵀ     with `beta`: the delta rule
+        S_t = (I - b_t a_tᵀ) P_t + k_t v_tᵀ       with `erase=(a, b)`
+        y_t = S_tᵀ q_t
 
     Args:
-        query: What each position reads with.
-        key: Where each position writes.
-        value: What each position writes.
-        state: The matrix before the first step.
-        log_decay: `log α ≤ 0`, one per position or one per position and key channel.
-        beta: The delta rule's write strength.
-        erase: Instead of `beta`, a pair `(a, b)` for any other transition of rank one:
-            `S_t = (I - b_t a_tᵀ) P_t + k_t v_tᵀ`.
-        method: `"sequential"` steps through positions. Any other works on chunks with matrix
-            products, and keeps one state per chunk for the backward pass.
+        query: `q`, `(time, keys)`.
+        key: `k`, `(time, keys)`.
+        value: `v`, `(time, values)`.
+        state: The initial state `S_0`, `(keys, values)`.
+        log_decay: `log α ≤ 0`, a scalar, `(time, 1)`, or one per key channel, `(time, keys)`.
+            Without it, `α = 1`.
+        beta: The delta rule's step size `β`, `(time,)`.
+        erase: A pair of `(time, keys)` arrays for a general rank-one update, instead of `beta`.
+        method: `"sequential"` loops over positions. Any other method uses the chunkwise parallel
+            form, which stores one state per chunk for the backward pass.
 
     Returns:
-        The final state and all outputs.
+        The final state, and the outputs as `(time, values)`.
     """
-    q, k, v, *extras = jax.tree.map(
+    query, key, value, log_decay, beta, erase = jax.tree.map(
         lambda x: x[:, None], (query, key, value, log_decay, beta, erase)
     )
     states, ys = each_head(
-        q, k, v, state[None], log_decay=extras[0], beta=extras[1], erase=extras[2], method=method
+        query, key, value, state[None], log_decay=log_decay, beta=beta, erase=erase, method=method
     )
     return states[0], ys[:, 0]
 
@@ -72,15 +76,32 @@ def each_head(
     erase: tuple[Float[Array, "time heads keys"], Float[Array, "time heads keys"]] | None = None,
     method: ScanMethod = "auto",
 ) -> tuple[Float[Array, "heads keys values"], Float[Array, "time heads values"]]:
-    """`matrix_recurrence` in every head."""
+    """Scan multi-head linear attention: `matrix_recurrence` in every head at once.
+
+    In each head, `S_t = diag(α_t) S_{t-1} + k_t v_tᵀ` and `y_t = S_tᵀ q_t`. `matrix_recurrence`
+    gives the equations with `beta` and `erase`.
+
+    Args:
+        query: `q`, `(time, heads, keys)`.
+        key: `k`, `(time, heads, keys)`.
+        value: `v`, `(time, heads, values)`.
+        state: The initial state `S_0`, `(heads, keys, values)`.
+        log_decay: `log α ≤ 0`, `(time, heads, 1)` or `(time, heads, keys)`.
+        beta: The delta rule's step size, `(time, heads)`.
+        erase: A pair of `(time, heads, keys)` arrays, instead of `beta`.
+        method: `"sequential"` loops over positions; any other method works on chunks.
+
+    Returns:
+        The final state, and the outputs as `(time, heads, values)`.
+    """
     if beta is not None and erase is not None:
         raise ZooError("beta and erase each set the transition, so give only one of the two.")
     inputs = (query, key, value, state, log_decay, beta, *(erase or (None, None)))
-    state, ys = run_op("matrix_recurrence", _reference, (), inputs, method)
+    state, ys = run_op("matrix_recurrence", _pure_jax, (), inputs, method)
     return state, ys
 
 
-def _reference(*arrays: Any, method: ScanMethod = "auto") -> tuple[Array, Array]:
+def _pure_jax(*arrays: Any, method: ScanMethod = "auto") -> tuple[Array, Array]:
     query, key, value, state, log_decay, beta, *erase = arrays
     if log_decay is not None:
         log_decay = jnp.maximum(log_decay, _LOG_FLOOR)
@@ -88,6 +109,7 @@ def _reference(*arrays: Any, method: ScanMethod = "auto") -> tuple[Array, Array]
     return jax.vmap(partial(_one_head, method=method), (0, 1), (0, 1))(state, sequences)
 
 
+# The query, key, value, log_decay, beta and erase of one head.
 Sequences = tuple[Array, Array, Array, Array | None, Array | None, tuple[Array, Array] | None]
 
 
@@ -127,35 +149,35 @@ def _chunk(state: Array, chunk: Sequences) -> tuple[Array, Array]:
     query, key, value, log_decay, beta, erase = chunk
     causal = jnp.tri(len(query), dtype=bool)
     if log_decay is None:
-        total, since_start, until_end = None, 1.0, 1.0
+        log_total, from_start, to_end = None, 1.0, 1.0
     else:
-        total = lower_times(causal.astype(log_decay.dtype), log_decay)
-        since_start, until_end = jnp.exp(total), jnp.exp(total[-1:] - total)
-    scores = partial(_decayed_scores, key=key, total=total, causal=causal)
+        log_total = lower_times(causal.astype(log_decay.dtype), log_decay)
+        from_start, to_end = jnp.exp(log_total), jnp.exp(log_total[-1:] - log_total)
+    scores = partial(_decayed_scores, key=key, log_total=log_total, causal=causal)
     if beta is not None:
         # Each write depends on the earlier ones in the chunk: a unit lower-triangular system.
         value = solve_unit_lower(
             beta[:, None] * jnp.tril(scores(key), -1),
-            beta[:, None] * (value - (key * since_start) @ state),
+            beta[:, None] * (value - (key * from_start) @ state),
         )
-    outputs = (query * since_start) @ state + lower_times(scores(query), value)
-    kept = state if total is None else jnp.exp(total[-1])[:, None] * state
-    following = kept + (key * until_end).T @ value
+    outputs = (query * from_start) @ state + lower_times(scores(query), value)
+    decayed = state if log_total is None else jnp.exp(log_total[-1])[:, None] * state
+    new_state = decayed + (key * to_end).T @ value
     if erase is None:
-        return following, outputs
-    # Erasing is a second write, under the key `b`, of minus what `a` reads. That depends on the
-    # earlier erasures just as the delta rule's writes do.
+        return new_state, outputs
+    # Erasing is a second write, with the key `b` and the value `-Pᵀa`. That value depends on
+    # earlier erasures, which gives another triangular system.
     a, b = erase
-    unerased = (a * since_start) @ state + lower_times(jnp.tril(scores(a), -1), value)
+    unerased = (a * from_start) @ state + lower_times(jnp.tril(scores(a), -1), value)
     read = solve_unit_lower(jnp.tril(scores(a, key=b), -1), unerased)
-    return following - (b * until_end).T @ read, outputs - lower_times(scores(query, key=b), read)
+    return new_state - (b * to_end).T @ read, outputs - lower_times(scores(query, key=b), read)
 
 
-def _decayed_scores(reader: Array, key: Array, total: Array | None, causal: Array) -> Array:
+def _decayed_scores(reader: Array, key: Array, log_total: Array | None, causal: Array) -> Array:
     """`reader_t · (decay from s to t ⊙ key_s)` for `s ≤ t`. No exponent here is positive."""
-    if total is None:
+    if log_total is None:
         return jnp.where(causal, reader @ key.T, 0)
-    decay = jnp.exp(jnp.where(causal[..., None], total[:, None] - total[None], -jnp.inf))
-    if total.shape[1] == 1:
+    decay = jnp.exp(jnp.where(causal[..., None], log_total[:, None] - log_total[None], -jnp.inf))
+    if log_total.shape[1] == 1:
         return jnp.where(causal, reader @ key.T * decay[..., 0], 0)
     return jnp.where(causal, (reader[:, None] * key[None] * decay).sum(-1), 0)

@@ -1,8 +1,8 @@
-"""`x @ weight.T`, kept a product of two plain matrices under `vmap`.
+"""`x @ weight.T`, with a faster weight gradient in the trainer on a CPU.
 
-Under `vmap` a weight's gradient sums over batch and time. Given two axes to sum over, XLA's CPU
-backend first transposes the activations, which costs as much as the product; given one, it does
-not. The primitive here differs from `jnp.matmul` only in merging those axes when it is batched.
+Under `vmap`, a weight's gradient sums over batch and time. With two axes to sum over, XLA's CPU
+backend first transposes the activations, which costs as much as the product. The primitive here
+differs from `jnp.matmul` only in merging those two axes when it is batched.
 """
 
 from typing import Any
@@ -21,30 +21,35 @@ from zoo.ops.method import current_platform
 def project(
     x: Float[ArrayLike, "*batch in"], weight: Float[Array, "out in"]
 ) -> Float[Array, "..."]:
-    """`x @ weight.T`, with a faster gradient on CPU."""
+    """Compute `x @ weight.T`.
+
+    Inside a `kernels` context on a CPU, a custom primitive makes the batched weight gradient
+    faster. Anywhere else this is an ordinary matrix product.
+
+    Args:
+        x: The inputs, `(*batch, in)`.
+        weight: The matrix, `(out, in)`.
+    """
     x = jnp.asarray(x)
-    if not in_kernels_context():
-        return x @ weight.T
+    two_matrices = x.ndim == 2 and x.shape[1:] == weight.shape[1:] and x.dtype == weight.dtype
     sharded = not jax.sharding.get_abstract_mesh().empty
-    if x.ndim != 2 or x.dtype != weight.dtype or sharded or current_platform() != "cpu":
-        return x @ weight.T
-    if x.shape[1] != weight.shape[1]:
-        return x @ weight.T  # raises JAX's own shape error
-    return run_op("project", _reference, (weight,), (x,))[0]
+    if in_kernels_context() and two_matrices and not sharded and current_platform() == "cpu":
+        return run_op("project", _with_primitive, (weight,), (x,))[0]
+    return x @ weight.T
 
 
-def _reference(weight: Array, x: Array) -> tuple[Array]:
+def _with_primitive(weight: Array, x: Array) -> tuple[Array]:
     return (_project.bind(x, weight),)
 
 
-def _plain(x: Array, weight: Array) -> Array:
+def _matmul(x: Array, weight: Array) -> Array:
     return jax.lax.dot_general(x, weight, (((1,), (1,)), ((), ())))
 
 
 def _batched(arguments: Any, axes: Any) -> tuple[Array, int]:
     (x, weight), (x_axis, weight_axis) = arguments, axes
     if weight_axis is not None:
-        return jax.vmap(_plain, axes)(x, weight), 0
+        return jax.vmap(_matmul, axes)(x, weight), 0
     if x_axis == 2:
         x, x_axis = jnp.moveaxis(x, 2, 0), 0
     rows = _project.bind(x.reshape(-1, x.shape[2]), weight)
@@ -61,8 +66,8 @@ def _weight_gradient(cotangent: Array, x: Array, _weight: Any) -> Array:
 
 
 _project = Primitive("zoo_project")
-_project.def_impl(_plain)
+_project.def_impl(_matmul)
 _project.def_abstract_eval(lambda x, weight: ShapedArray((x.shape[0], weight.shape[0]), x.dtype))
-mlir.register_lowering(_project, mlir.lower_fun(_plain, multiple_results=False))
+mlir.register_lowering(_project, mlir.lower_fun(_matmul, multiple_results=False))
 batching.primitive_batchers[_project] = _batched
 ad.defbilinear(_project, lambda cotangent, _x, weight: cotangent @ weight, _weight_gradient)

@@ -24,21 +24,31 @@ def selective_scan(
     negative: bool = False,
     method: ScanMethod = "auto",
 ) -> tuple[Float[Array, "modes inner"], Float[Array, "time inner"]]:
-    """Run `h_t = exp(Δ_t A) ⊙ h_{t-1} + b_t (Δ_t ⊙ x_t)ᵀ` and read `y_t = h_tᵀ c_t`.
+    """Scan Mamba's selective state space model.
 
-    With `negative`, the decay is `2 exp(Δ_t A) - 1`, which reaches down to -1.
+        h_t = exp(Δ_t ⊙ A) ⊙ h_{t-1} + b_t (Δ_t ⊙ x_t)ᵀ,    y_t = h_tᵀ c_t
 
-    Except under `"associative"`, the backward pass recomputes states from one kept per chunk.
+    Except with `"associative"`, the backward pass recomputes states from one stored per chunk.
+
+    Args:
+        inputs: `x`, `(time, inner)`.
+        delta: The step sizes `Δ`, `(time, inner)`.
+        a: The diagonal transition `A ≤ 0`, `(modes, inner)`.
+        b: The input vectors, `(time, modes)`.
+        c: The output vectors, `(time, modes)`.
+        state: The initial state `h_0`, `(modes, inner)`.
+        negative: Use the decay `2 exp(Δ_t ⊙ A) - 1`, which ranges from -1 to 1.
+        method: The algorithm. `"auto"` follows `scan_method`, or chooses by platform and length.
 
     Returns:
-        The final state and all outputs.
+        The final state, and the outputs as `(time, inner)`.
     """
     sequences = (inputs, delta, b, c, state)
-    state, ys = run_op("selective_scan", _reference, (a,), sequences, method, negative=negative)
+    state, ys = run_op("selective_scan", _pure_jax, (a,), sequences, method, negative=negative)
     return state, ys
 
 
-def _reference(
+def _pure_jax(
     a: Array,
     inputs: Array,
     delta: Array,

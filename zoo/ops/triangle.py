@@ -1,8 +1,8 @@
-"""Lower-triangular products and systems, in which no row can spoil an earlier one.
+"""Lower-triangular products and solves, in which a NaN never reaches an earlier row.
 
 JAX's own solver calls LAPACK on a CPU, and jaxlib 0.10 deadlocks when as many batched calls run at
 once as it has threads. So systems are solved with matrix products alone. Every intermediate is a
-part of the inverse. The powers in a Neumann series, by contrast, outgrow float32 even where the
+block of the inverse, whereas the powers in a Neumann series can overflow float32 even when the
 inverse is small.
 """
 
@@ -24,9 +24,9 @@ def lower_times(
     In a plain product those zeros would carry a NaN or an infinity in `right` to earlier rows.
     """
     finite, rows = jnp.isfinite(right), jnp.arange(len(right))[:, None]
-    spoiled = rows >= jnp.where(finite, len(right), rows).min(0, keepdims=True)
+    tainted = rows >= jnp.where(finite, len(right), rows).min(0, keepdims=True)
     product = jnp.matmul(lower, jnp.where(finite, right, 0), precision=precision)
-    return product + jnp.where(spoiled, jnp.nan, 0)
+    return product + jnp.where(tainted, jnp.nan, 0)
 
 
 @jax.custom_jvp
@@ -47,24 +47,24 @@ def _solve_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 def _times(a: Array, b: Array) -> Array:
-    # These sums cancel heavily, which an accelerator's default of 10 bits does not survive.
+    # These sums cancel heavily, so an accelerator's default precision (TF32) is not enough.
     return jnp.matmul(a, b, precision="highest")
 
 
 def _inverse(lower: Float[Array, "size size"]) -> Float[Array, "size size"]:
-    """A CPU does best with the least arithmetic, an accelerator with the fewest kernels."""
+    """A CPU is fastest with the least arithmetic, an accelerator with the fewest kernels."""
     return _by_rows(lower) if current_platform() == "cpu" else _by_blocks(lower)
 
 
 def _by_rows(lower: Float[Array, "size size"]) -> Float[Array, "size size"]:
-    """Forward substitution: each row of the inverse is a mixture of those above it."""
+    """Forward substitution: each row of the inverse is a linear combination of those above it."""
     # Adding zeros gives the loop's state the sharding of its input.
     identity = jnp.eye(len(lower), dtype=lower.dtype) + jnp.zeros_like(lower)
-    mixtures = identity - lower
+    coefficients = identity - lower
 
     def substitute(row: Array, inverse: Array) -> Array:
-        mixture = jax.lax.dynamic_slice_in_dim(mixtures, row, 1)
-        return jax.lax.dynamic_update_slice_in_dim(inverse, mixture @ inverse, row, 0)
+        weights = jax.lax.dynamic_slice_in_dim(coefficients, row, 1)
+        return jax.lax.dynamic_update_slice_in_dim(inverse, weights @ inverse, row, 0)
 
     return jax.lax.fori_loop(1, len(lower), substitute, identity)
 
