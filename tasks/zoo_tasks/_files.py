@@ -1,4 +1,4 @@
-"""Reading a user's file once per process, and refusing one that cannot be read."""
+"""Loading a user's data file once per process, with a clear error if it is unusable."""
 
 import copy
 import functools
@@ -21,7 +21,7 @@ def load(read: Callable[..., T], path: str | Path, limit: int, *options: Hashabl
     Args:
         read: Makes a tree of NumPy arrays from the file, or raises a `ZooError`.
         path: The file, which every error names.
-        limit: The most bytes that the file may have.
+        limit: The largest allowed file size, in bytes.
     """
     file = zoo.DataFile(path)
     try:
@@ -34,7 +34,7 @@ def load(read: Callable[..., T], path: str | Path, limit: int, *options: Hashabl
 
 
 def replaced(task: T, **fields: Any) -> T:
-    """A copy with other values for some fields. Unlike `eqx.tree_at`, it reaches static ones."""
+    """Copy a task with some fields replaced. Unlike `eqx.tree_at`, this handles static fields."""
     task = copy.copy(task)
     vars(task).update(fields)
     return task

@@ -16,7 +16,7 @@ _DEGREES = {"Z": range(2, 257), "S": range(2, 6), "A": range(3, 6)}
 
 
 class Group(NamedTuple):
-    """`table[a, b]` is `a · b`. `generators` holds the elements of each set that the group has."""
+    """`table[a, b]` is `a · b`. `generators` maps each generating set's name to its elements."""
 
     table: Int[np.ndarray, "order order"]
     generators: dict[Generators, Int[np.ndarray, " _"]]
@@ -25,19 +25,20 @@ class Group(NamedTuple):
 @functools.cache
 def group_named(name: str) -> Group:
     """`Zn` is addition modulo n, `Sn` the permutations of n things, and `An` the even ones."""
-    parts = re.fullmatch(r"([ZSA])([0-9]{1,3})", name)
-    if not parts or (degree := int(parts[2])) not in _DEGREES[parts[1]]:
+    match = re.fullmatch(r"([ZSA])([0-9]{1,3})", name)
+    if not match or int(match[2]) not in _DEGREES[match[1]]:
         known = ", ".join(f"{kind}{n[0]} to {kind}{n[-1]}" for kind, n in _DEGREES.items())
         raise zoo.ZooError(f"group must be one of {known}, but got '{name}'.")
-    if parts[1] == "Z":
+    family, degree = match[1], int(match[2])
+    if family == "Z":
         elements, steps = np.arange(degree), np.unique([0, 1, degree - 1])
         return Group(np.add.outer(elements, elements) % degree, {"all": elements, "steps": steps})
     # In lexicographic order, and `(a · b)[i] = a[b[i]]`: `b` rearranges what `a` has arranged.
-    orders = [p for p in itertools.permutations(range(degree)) if parts[1] == "S" or _is_even(p)]
+    orders = [p for p in itertools.permutations(range(degree)) if family == "S" or _is_even(p)]
     index = {order: i for i, order in enumerate(orders)}
     table = np.array([[index[tuple(a[i] for i in b)] for b in orders] for a in orders])
     group = Group(table, {"all": np.arange(len(orders))})
-    if parts[1] == "S":
+    if family == "S":
         group.generators["swaps"] = np.flatnonzero(np.not_equal(orders, range(degree)).sum(1) <= 2)
     return group
 

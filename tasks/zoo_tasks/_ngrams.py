@@ -11,10 +11,10 @@ _CHUNK = 2**20
 
 
 class NGrams(eqx.Module):
-    """Log-probabilities of the next byte. Each method takes one-hot rows, as a baseline does.
+    """Log-probabilities of the next byte. Each method is a baseline, and takes one-hot vectors.
 
-    `after_two` has 256 rows for pairs that never came, by their last byte, and then one for each
-    pair that did. `row_of` finds a pair's row.
+    `after_two` has 256 rows for unseen byte pairs, indexed by their last byte, and then one for
+    each seen pair. `row_of` finds a pair's row.
     """
 
     after_none: Float[ArrayLike, "256"]
@@ -29,7 +29,7 @@ class NGrams(eqx.Module):
         return jnp.asarray(self.after_one)[inputs.argmax(-1)]
 
     def trigram(self, inputs: Float[Array, "time 256"]) -> Float[Array, "time 256"]:
-        """The first position has one byte of context, as it has for a model, so it is a bigram."""
+        """The first position has only one byte of context, so it falls back on the bigram."""
         ids = inputs.argmax(-1)
         rows = jnp.asarray(self.row_of)[ids[:-1], ids[1:]]
         return jnp.concatenate([self.bigram(inputs[:1]), jnp.asarray(self.after_two)[rows]])
@@ -45,7 +45,7 @@ def fit_ngrams(text: UInt8[np.ndarray, " bytes"]) -> NGrams:
     singles = pairs.sum(-1)
     singles[text[-1]] += 1
 
-    # Below a model's own order, a gram counts once for each distinct byte that it follows.
+    # Lower orders use continuation counts: the number of distinct bytes that precede an n-gram.
     uniform = np.full(BYTES, 1 / BYTES, np.float32)
     continued = (triples > 0).sum(0)
     backoff = _smooth(continued, _smooth((continued > 0).sum(0), uniform))
@@ -72,13 +72,13 @@ def _count_triples(text: UInt8[np.ndarray, " bytes"]) -> Int[np.ndarray, "256 25
 def _smooth(
     counts: Int[np.ndarray, "*context 256"], lower: Float[np.ndarray, "*#context 256"]
 ) -> Float[np.ndarray, "*context 256"]:
-    """Take a discount from each count, and share out what that frees as `lower` does."""
-    # Ney's estimate n₁ / (n₁ + 2 n₂), moved so that it is never 0 or 1.
+    """Absolute discounting, with the freed mass distributed as the lower-order model `lower`."""
+    # Ney's estimate n₁ / (n₁ + 2 n₂), smoothed so that it is never 0 or 1.
     once, twice = np.count_nonzero(counts == 1), np.count_nonzero(counts == 2)
     discount = np.float32((once + 1) / (once + 2 * twice + 2))
-    shares = np.maximum(counts.astype(np.float32) - discount, 0)
+    mass = np.maximum(counts.astype(np.float32) - discount, 0)
     kinds = (counts > 0).sum(-1, np.float32, keepdims=True)
-    # A context that never came has no counts, and is left with `lower` alone.
-    shares += discount * np.maximum(kinds, 1) * lower
-    shares /= shares.sum(-1, keepdims=True)
-    return shares
+    # An unseen context has no counts, and so gets `lower` unchanged.
+    mass += discount * np.maximum(kinds, 1) * lower
+    mass /= mass.sum(-1, keepdims=True)
+    return mass

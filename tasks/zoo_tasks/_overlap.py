@@ -1,4 +1,4 @@
-"""Finding the sequences that repeat or overlap, as windows of one series do, in any order."""
+"""Detecting sequences that are duplicates, or overlapping windows of one series."""
 
 from typing import NamedTuple
 
@@ -14,21 +14,21 @@ class Chains(NamedTuple):
     """The distinct sequences, each linked to the next window of its series.
 
     Attributes:
-        kind: Which of the distinct sequences each sequence is.
-        hashes: A hash of each one's content.
+        ids: For each sequence, its index among the distinct ones.
+        hashes: A hash of each distinct sequence.
         after: The next window, or the sequence itself if none follows.
-        shift: By how many positions the next window starts later.
+        shift: How many positions later the next window starts, or `_FAR` if there is none.
     """
 
-    kind: Int[np.ndarray, " count"]
+    ids: Int[np.ndarray, " count"]
     hashes: UInt64[np.ndarray, " distinct"]
     after: Int[np.ndarray, " distinct"]
     shift: Int[np.ndarray, " distinct"]
 
     def order(self) -> Int[np.ndarray, " distinct"]:
-        """Series after series, each from its first window to its last.
+        """Shuffle the series, keeping the windows of each in order.
 
-        Sorting by a hash is a shuffle that no random generator's version can change.
+        Sorting by a hash is a shuffle that does not depend on a random generator's version.
         """
         shuffled = np.argsort(self.hashes)
         if (self.shift == _FAR).all():
@@ -42,20 +42,22 @@ class Chains(NamedTuple):
                 seen[at], at = True, after[at]
         return np.array(order)
 
-    def near(
-        self, chosen: Bool[np.ndarray, " distinct"], span: int
-    ) -> Bool[np.ndarray, " distinct"]:
-        """The chosen windows, and all that start less than `span` positions from one of them."""
+    def overlapping(
+        self, indices: Int[np.ndarray, " some"], span: int
+    ) -> Bool[np.ndarray, " count"]:
+        """Which sequences equal one of these, or start less than `span` positions from one."""
+        chosen = np.zeros(len(self.hashes), bool)
+        chosen[self.ids[indices]] = True
         found = chosen.copy()
         for neighbour, shift in ((self.after, self.shift), self._reversed()):
             at = np.flatnonzero(chosen)
             distance = np.zeros_like(at)
             while len(at):
                 at, distance = neighbour[at], distance + shift[at]
-                going = (distance < span) & ~chosen[at]
-                at, distance = at[going], distance[going]
+                close = (distance < span) & ~chosen[at]
+                at, distance = at[close], distance[close]
                 found[at] = True
-        return found
+        return found[self.ids]
 
     def _reversed(self) -> tuple[Int[np.ndarray, " distinct"], Int[np.ndarray, " distinct"]]:
         before, shift = np.arange(len(self.after)), np.full(len(self.after), _FAR)
@@ -65,26 +67,26 @@ class Chains(NamedTuple):
 
 
 def find_chains(inputs: Real[np.ndarray, "count time ..."]) -> Chains:
-    """Link each 32-bit sequence to the one that starts with the longest stretch of its end."""
+    """Link each 32-bit sequence to the one whose prefix matches its longest suffix."""
     hashes = _hashes(inputs.reshape(len(inputs), -1))
-    # In the file's order, which settles a tie between two windows that could come next.
+    # File order breaks ties between two windows that could come next.
     first = np.sort(np.unique(hashes, return_index=True)[1])
     by_hash = np.argsort(hashes[first])
-    kind = by_hash[np.searchsorted(hashes[first], hashes, sorter=by_hash)]
+    ids = by_hash[np.searchsorted(hashes[first], hashes, sorter=by_hash)]
     distinct = np.atleast_3d(inputs if len(first) == len(inputs) else inputs[first])
     after, shift = _link(distinct)
-    # Windows that were each normalised share no values, but still their shape.
+    # Windows that were normalised separately share no values, but they share their shape.
     if (shift == _FAR).mean() > 0.1 and inputs.dtype.kind == "f" and inputs.shape[1] > 3:
-        by_shape = _link(_bends(distinct))
+        by_shape = _link(_step_ratios(distinct))
         if np.count_nonzero(by_shape[1] < _FAR) > 1.1 * np.count_nonzero(shift < _FAR):
             after, shift = by_shape
-    return Chains(kind, hashes[first], after, shift)
+    return Chains(ids, hashes[first], after, shift)
 
 
-def _bends(
+def _step_ratios(
     rows: Real[np.ndarray, "count time features"],
 ) -> UInt8[np.ndarray, "count shorter features"]:
-    """The rough ratio of each step to the next, which scaling and shifting a window leave alone."""
+    """Quantise the ratios of successive differences, which are invariant to scale and shift."""
     with np.errstate(over="ignore"):
         steps = np.diff(rows, axis=1)
     angles = np.arctan2(steps[:, :-1], steps[:, 1:])
@@ -98,7 +100,7 @@ def _link(
     rows: Real[np.ndarray, "count time features"],
 ) -> tuple[Int[np.ndarray, " count"], Int[np.ndarray, " count"]]:
     count, time = rows.shape[:2]
-    ends = _Ends(rows)
+    ends = _RollingHashes(rows)
     after, shift = np.arange(count), np.full(count, _FAR)
     last, first = np.arange(count), np.arange(count)
     for length in _overlap_lengths(ends)[::-1]:
@@ -111,7 +113,7 @@ def _link(
     return after, shift
 
 
-class _Ends:
+class _RollingHashes:
     """Polynomial hashes of every sequence's suffix and prefix of any length."""
 
     def __init__(self, rows: Real[np.ndarray, "count time features"]) -> None:
@@ -135,19 +137,19 @@ class _Ends:
         return suffixes, self.sums[length - 1, starting] * self.powers[rest - 1]
 
 
-def _overlap_lengths(ends: _Ends) -> Int[np.ndarray, " lengths"]:
-    """The lengths at which one sequence ends as another starts more often than by chance.
+def _overlap_lengths(ends: _RollingHashes) -> Int[np.ndarray, " lengths"]:
+    """The lengths at which suffixes match other sequences' prefixes more often than by chance.
 
-    Take the stretches that occur exactly twice among all suffixes and prefixes of one length. Among
-    independent sequences, the two are on average at least as often on the same side as on both
-    sides, whatever the alphabet or the padding. Among windows of a series they are on both sides.
+    Take the substrings that occur exactly twice among the suffixes and prefixes of a length. Among
+    independent sequences, the two are on average at least as often of one kind as of different
+    kinds, whatever the alphabet or the padding. Among windows, one is a suffix and one a prefix.
     """
     everyone, step = np.arange(ends.count), max(1, _CHUNK // ends.count)
     single, same, both = np.zeros((3, ends.time), int)
     for start in range(1, ends.time, step):
         lengths = np.arange(start, min(start + step, ends.time))
         suffixes, prefixes = ends.at(lengths, everyone, everyone)
-        # The lowest bit tells the side. A sequence that ends as it starts overlaps no other.
+        # The lowest bit marks a prefix. A sequence that matches itself does not count.
         marked = np.sort(np.hstack([suffixes >> 1 << 1, prefixes | 1]))
         steps = marked[:, 1:] ^ marked[:, :-1]
         new = np.pad(steps > 1, [(0, 0), (1, 1)], constant_values=True)
@@ -156,18 +158,18 @@ def _overlap_lengths(ends: _Ends) -> Int[np.ndarray, " lengths"]:
         same[lengths] = (twice & (steps == 0)).sum(1)
         both[lengths] = (twice & (steps == 1)).sum(1) - (suffixes == prefixes).sum(1)
     excess = both - 4 * same
-    # Where stretches of half the length hardly ever repeat, even one match is no accident.
-    telling = (single > 100 * same + 15)[np.arange(ends.time) // 2]
-    certain = (excess >= min(16, 0.75 * ends.count)) | (telling & (excess > 0))
+    # Where substrings of half the length hardly ever repeat, even one match is no accident.
+    rare = (single > 100 * same + 15)[np.arange(ends.time) // 2]
+    certain = (excess >= min(16, 0.75 * ends.count)) | (rare & (excess > 0))
     return np.flatnonzero((excess > 0) & certain.any())
 
 
 def _numbered(hashes: UInt64[np.ndarray, " count"]) -> UInt64[np.ndarray, " count"]:
-    """Equal hashes made distinct by their turn, so that the nth of one side meets the other's."""
+    """Add an occurrence count to equal hashes, so that the nth suffix meets the nth prefix."""
     order = np.argsort(hashes, kind="stable")
-    turn = np.empty_like(hashes)
-    turn[order] = np.arange(len(hashes)) - np.searchsorted(hashes[order], hashes[order])
-    return hashes + turn
+    occurrence = np.empty_like(hashes)
+    occurrence[order] = np.arange(len(hashes)) - np.searchsorted(hashes[order], hashes[order])
+    return hashes + occurrence
 
 
 def _hashes(rows: Real[np.ndarray, "count width"]) -> UInt64[np.ndarray, " count"]:

@@ -1,4 +1,4 @@
-"""A user's arrays in their many shapes and types, checked and brought to one form."""
+"""Validating a user's arrays, and converting their many shapes and dtypes to one form."""
 
 from typing import Any, NamedTuple
 
@@ -6,13 +6,13 @@ import numpy as np
 from jaxtyping import Bool, Float32, Int32, Real, Shaped
 
 from zoo.errors import ZooError
-from zoo_tasks import _readings as readings
-from zoo_tasks._readings import CHOICES, MAX_CLASSES, Inputs, Per, Targets, is_float, is_whole
+from zoo_tasks import _heuristics as heuristics
+from zoo_tasks._heuristics import CHOICES, MAX_CLASSES, Inputs, Per, Targets, is_float, is_whole
 
 _UNSCORED = " To leave a position unscored, give it 0 in 'weights'."
 
 
-class Reading(NamedTuple):
+class Interpretation(NamedTuple):
     """What the arrays are taken to mean."""
 
     inputs: Inputs
@@ -21,7 +21,7 @@ class Reading(NamedTuple):
 
 
 class Sequences(NamedTuple):
-    """Integers are ids or labels and have no last axis. Floats have one.
+    """A data set. Integer arrays hold ids or labels, and have no feature axis.
 
     `scored` is `time`, or 1 where a sequence has one target. Unscored targets are 0.
     """
@@ -32,12 +32,12 @@ class Sequences(NamedTuple):
 
 
 def interpret(
-    asked: Reading,
+    asked: Interpretation,
     inputs: Shaped[np.ndarray, "..."],
     targets: Shaped[np.ndarray, "..."],
     weights: Shaped[np.ndarray, "..."] | None = None,
-) -> tuple[Sequences, Reading]:
-    """The arrays in 32 bits and C order and what they mean, or a `ZooError` that says why not."""
+) -> tuple[Sequences, Interpretation]:
+    """Convert the arrays to 32 bits and C order, and resolve each `auto` in `asked`."""
     if inputs.ndim not in (2, 3) or not inputs.size:
         raise ZooError(
             "'inputs' must have the shape (sequences, time) or (sequences, time, features), "
@@ -59,7 +59,7 @@ def interpret(
         _classes(targets, scored) if classes else _floats("targets", targets, _UNSCORED),
         weights,
     )
-    return sequences, Reading(
+    return sequences, Interpretation(
         "tokens" if tokens else "features",
         "classes" if classes else "values",
         "position" if targets.shape[1] == inputs.shape[1] else "sequence",
@@ -67,7 +67,7 @@ def interpret(
 
 
 def _choose(
-    asked: Reading,
+    asked: Interpretation,
     inputs: Shaped[np.ndarray, "count time ..."],
     targets: Shaped[np.ndarray, "n size"],
     *,
@@ -75,9 +75,11 @@ def _choose(
 ) -> tuple[bool, bool]:
     """Whether the inputs are tokens, and whether the scored targets are classes."""
     flat, single = inputs.ndim == 2, targets.shape[1] == 1
-    shared = flat and single and readings.share_vocabulary(inputs.ravel(), targets.ravel())
+    shared = flat and single and heuristics.share_vocabulary(inputs.ravel(), targets.ravel())
     if asked.inputs == "auto":
-        tokens = flat and readings.are_ids("inputs", inputs.ravel(), series=True, vocabulary=shared)
+        tokens = flat and heuristics.are_ids(
+            "inputs", inputs.ravel(), series=True, vocabulary=shared
+        )
     elif asked.inputs == "dtype":
         tokens = flat and not is_float(inputs)
     else:
@@ -88,9 +90,9 @@ def _choose(
         classes = asked.targets == "classes"
     elif single:
         shared = shared and tokens
-        classes = readings.are_ids("targets", targets.ravel(), series=series, vocabulary=shared)
+        classes = heuristics.are_ids("targets", targets.ravel(), series=series, vocabulary=shared)
     else:
-        classes = readings.are_classes(targets)
+        classes = heuristics.are_classes(targets)
     return tokens, classes
 
 
@@ -98,7 +100,7 @@ def _shape_targets(
     targets: Shaped[np.ndarray, "count ..."],
     inputs: Shaped[np.ndarray, "count time ..."],
     weights: Shaped[np.ndarray, "count ..."] | None,
-    asked: Reading,
+    asked: Interpretation,
 ) -> Shaped[np.ndarray, "count scored size"]:
     time, shape = inputs.shape[1], targets.shape
     if targets.ndim > 3 or not targets.size:
@@ -110,15 +112,17 @@ def _shape_targets(
         if asked.per == "sequence":
             vector = True
         elif shape[1] == time:
-            early = weights is not None and weights.reshape(len(weights), -1)[:, :-1].any()
+            scores_early = weights is not None and weights.reshape(len(weights), -1)[:, :-1].any()
             vector = not (
-                asked.per == "position" or early or readings.are_per_position(inputs, targets)
+                asked.per == "position"
+                or scores_early
+                or heuristics.are_per_position(inputs, targets)
             )
         else:
-            # This is what a series that is shifted at one end only looks like.
-            slip = inputs.ndim == 2 and abs(shape[1] - time) == 1
+            # A series that was shifted for next-step prediction at one end only looks like this.
+            off_by_one = inputs.ndim == 2 and abs(shape[1] - time) == 1
             labels = not is_float(targets) and asked.targets != "values"
-            if (slip or labels) and not readings.is_one_hot(targets):
+            if (off_by_one or labels) and not heuristics.is_one_hot(targets):
                 raise ZooError(
                     f"{disagree} Give one target for each position. For one vector of {shape[1]} "
                     f"numbers for each sequence, give it the shape {(shape[0], 1, shape[1])} or "
@@ -143,15 +147,16 @@ def _tokens(inputs: Shaped[np.ndarray, "count time ..."]) -> Int32[np.ndarray, "
 def _classes(
     targets: Shaped[np.ndarray, "count scored size"], scored: Bool[np.ndarray, "count scored"]
 ) -> Real[np.ndarray, "count scored ..."]:
-    """Labels, or else probabilities."""
+    """Labels where the targets are scalar or one-hot, and otherwise probabilities."""
     if targets.shape[2] == 1:
         return _indices("targets", targets[..., 0], "label", _UNSCORED)
-    if readings.is_one_hot(targets[scored]):
+    if heuristics.is_one_hot(targets[scored]):
         return targets.argmax(-1).astype(np.int32)
-    if not (sound := readings.are_probabilities(targets[scored])).all():
+    valid = heuristics.are_probabilities(targets[scored])
+    if not valid.all():
         raise ZooError(
             "a vector of classes in 'targets' must be one-hot or hold probabilities, but one of "
-            f"sequence {np.nonzero(scored)[0][sound.argmin()]} does not.{_UNSCORED}"
+            f"sequence {np.nonzero(scored)[0][valid.argmin()]} does not.{_UNSCORED}"
         )
     return _floats("targets", targets)
 
@@ -184,7 +189,8 @@ def _floats(
 ) -> Float32[np.ndarray, "*shape"]:
     with np.errstate(over="ignore"):
         narrow = np.ascontiguousarray(array, np.float32)
-    if (bad := ~np.isfinite(narrow)).any():
+    bad = ~np.isfinite(narrow)
+    if bad.any():
         rule = "fit in float32" if np.isfinite(array.flat[bad.argmax()]) else "be finite"
         raise ZooError(f"'{name}' must {rule}, but {_first(array, bad)}.{hint}")
     return narrow

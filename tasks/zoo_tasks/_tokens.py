@@ -1,4 +1,4 @@
-"""What the token tasks share."""
+"""The base class of the recall and copying tasks, and helpers for all token tasks."""
 
 import equinox as eqx
 import jax
@@ -10,7 +10,7 @@ from zoo.task import Predictor
 
 
 class TokenTask(zoo.Task):
-    """Tokens in, a token out at the scored positions. Answers lie in `answers`."""
+    """A task that maps tokens to tokens. Every target lies in the range `answers`."""
 
     in_size: int = eqx.field(static=True)
     out_size: int = eqx.field(static=True)
@@ -46,12 +46,12 @@ class TokenTask(zoo.Task):
 
 
 def distinct(key: PRNGKeyArray, count: int, among: range) -> Int[Array, " count"]:
-    """A uniform draw without replacement."""
+    """Sample `count` values uniformly without replacement."""
     return among.start + jax.lax.top_k(jax.random.uniform(key, (len(among),)), count)[1]
 
 
-def require(rule: bool, statement: str, **values: float) -> None:
-    """Refuse settings with the rule that they break."""
-    if not rule:
+def require(holds: bool, rule: str, **values: float) -> None:
+    """Raise an error that states the rule and the offending options, unless it holds."""
+    if not holds:
         got = ", ".join(f"{name}={value}" for name, value in values.items())
-        raise zoo.ZooError(f"{statement}, but got {got}.")
+        raise zoo.ZooError(f"{rule}, but got {got}.")

@@ -1,4 +1,4 @@
-"""What the state-tracking tasks share: lengths that vary, and their scores."""
+"""The base class, metrics and helpers of the state-tracking tasks."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -15,19 +15,19 @@ from zoo.task import Predictor
 from zoo_tasks._tokens import require
 
 ONE_ANSWER_SEQUENCES = 2048
-"""Held out where each gives one answer. Accuracy then has a standard error of at most 0.011."""
+"""The held-out size with one answer per sequence. Accuracy's standard error is at most 0.011."""
 
 
 class ScaledAccuracy(zoo.CrossEntropy):
-    """Also reports accuracy on a scale from 0, for the best constant answer, to 1.
+    """Cross-entropy that also reports accuracy rescaled so that chance is 0 and perfect is 1.
 
     Attributes:
-        chance: The accuracy of that answer.
-        whole: Whether to report the share of sequences that are right throughout.
+        chance: The accuracy of the best constant answer.
+        per_sequence: Whether to report the fraction of sequences that are entirely correct.
     """
 
     chance: float = eqx.field(static=True)
-    whole: bool = eqx.field(static=True)
+    per_sequence: bool = eqx.field(static=True)
     maximised: ClassVar = ("accuracy", "scaled_accuracy", "sequence_accuracy")
 
     def __call__(
@@ -39,35 +39,35 @@ class ScaledAccuracy(zoo.CrossEntropy):
         return metrics | {"scaled_accuracy": jnp.where(metrics["accuracy"] == 1, 1, scaled)}
 
     def throughout(self) -> Mapping[str, str]:
-        return {"sequence_accuracy": "accuracy"} if self.whole else {}
+        return {"sequence_accuracy": "accuracy"} if self.per_sequence else {}
 
 
 class TrackingTask(zoo.Task):
-    """Each example has its own length, and unscored padding fills the rest of `length`."""
+    """A task whose examples vary in length, and are padded to `length` with unscored tokens."""
 
     in_size: int = eqx.field(static=True)
     out_size: int = eqx.field(static=True)
-    shares: tuple[float, ...] = eqx.field(static=True)
+    frequencies: tuple[float, ...] = eqx.field(static=True)
     length: int = eqx.field(static=True)
     min_length: int = eqx.field(static=True)
     objective: ScaledAccuracy  # pyright: ignore[reportIncompatibleVariableOverride]
 
-    def _answers(self, shares: tuple[float, ...], *, several: bool) -> None:
+    def _set_classes(self, frequencies: tuple[float, ...], *, several: bool) -> None:
         """Declare how often each class is the answer, and whether an example has several."""
-        self.shares, self.out_size = shares, len(shares)
-        self.objective = ScaledAccuracy(max(shares), whole=several)
+        self.frequencies, self.out_size = frequencies, len(frequencies)
+        self.objective = ScaledAccuracy(max(frequencies), per_sequence=several)
 
     def training_defaults(self) -> dict[str, dict[str, Any]]:
-        """With one answer, learning starts from the few short examples in a batch.
+        """With one answer, learning starts from the few short examples, so the batch is larger.
 
-        Weight decay would keep gates from saturating, and a state would then fade on long inputs.
+        There is no weight decay: it keeps gates from saturating, so states fade on long inputs.
         """
-        size = 32 if self.objective.whole else 64
+        size = 32 if self.objective.per_sequence else 64
         return {"general": {"steps": 2000, "batch_size": size, "lr": 1e-2}}
 
     def baselines(self) -> dict[str, Predictor]:
-        """Each answer with its own frequency, whatever the input."""
-        logits = np.log(np.maximum(self.shares, 1e-30), dtype=np.float32)
+        """Predict each class's overall frequency, whatever the input."""
+        logits = np.log(np.maximum(self.frequencies, 1e-30), dtype=np.float32)
         return {"chance": lambda inputs: jnp.broadcast_to(logits, (len(inputs), self.out_size))}
 
 
@@ -80,12 +80,12 @@ def require_lengths(min_length: int, length: int, least: int, most: int) -> None
 
 
 def draw_length(key: PRNGKeyArray, lengths: range) -> Int[Array, ""]:
-    """One of the lengths, uniformly."""
+    """Sample one of the lengths uniformly."""
     return lengths.start + lengths.step * jax.random.randint(key, (), 0, len(lengths), jnp.int32)
 
 
 def even_lengths(min_length: int, length: int) -> range:
-    """Those from `min_length` to `length`, of which there must be one."""
+    """The even lengths from `min_length` to `length`. There must be at least one."""
     lengths = range(min_length + min_length % 2, length + 1, 2)
     rule = "an even length must lie from min_length to length"
     require(len(lengths) > 0, rule, min_length=min_length, length=length)
@@ -99,15 +99,16 @@ def states_along(
     table = jnp.asarray(transitions, jnp.int32)
 
     def advance(state: Array, token: Array) -> tuple[Array, Array]:
-        return (state := table[state, token]), state
+        state = table[state, token]
+        return state, state
 
     return jax.lax.scan(advance, jnp.zeros((), jnp.int32), tokens)[1]
 
 
-def spread(
-    shares: Float[np.ndarray, " states"], moves: Int[np.ndarray, "states choices"]
+def propagate(
+    frequencies: Float[np.ndarray, " states"], moves: Int[np.ndarray, "states choices"]
 ) -> Float[np.ndarray, " states"]:
-    """The probability of each state after one of its moves, drawn uniformly."""
-    live, choices = shares > 0, moves.shape[1]
-    reached = np.bincount(moves[live].ravel(), shares[live].repeat(choices), len(shares))
+    """Advance a distribution over states by one uniformly random move."""
+    live, choices = frequencies > 0, moves.shape[1]
+    reached = np.bincount(moves[live].ravel(), frequencies[live].repeat(choices), len(frequencies))
     return reached / choices

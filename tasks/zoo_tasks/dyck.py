@@ -22,9 +22,9 @@ class Dyck(tracking.TrackingTask):
 
     Args:
         kinds: The number of kinds of bracket.
-        depth: The most that are open at once.
+        depth: The maximum nesting depth.
         length: The number of brackets in the longest example.
-        min_length: That in the shortest. Only even lengths occur.
+        min_length: The number in the shortest. Only even lengths occur.
     """
 
     kinds: int = eqx.field(static=True)
@@ -47,7 +47,7 @@ class Dyck(tracking.TrackingTask):
         self.kinds, self.depth, self.in_size = kinds, depth, 2 * kinds
         self.length, self.min_length = length, min_length
         self.lengths = tracking.even_lengths(min_length, length)
-        self._answers((1 / kinds,) * kinds, several=True)
+        self._set_classes((1 / kinds,) * kinds, several=True)
 
     def automaton(self) -> zoo.Automaton:
         """Its states are the stacks. Opening kind i leads from state s to `s × kinds + i + 1`."""
@@ -66,8 +66,8 @@ class Dyck(tracking.TrackingTask):
 
         def advance(stack: Array, draws: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
             """The stack has its top first, and -1 past its bottom."""
-            (left, kind, wish), height = draws, (stack >= 0).sum()
-            opens = (height < left) & (height < self.depth) & (wish | (height == 0))
+            (left, kind, coin), height = draws, (stack >= 0).sum()
+            opens = (height < left) & (height < self.depth) & (coin | (height == 0))
             token = jnp.where(opens, kind, self.kinds + stack[0])
             stack = jnp.where(opens, jnp.append(kind, stack[:-1]), jnp.append(stack[1:], -1))
             return stack, (jnp.where(left > 0, token, self.kinds), stack[0])

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 import zoo
 from zoo.errors import require_choice, require_positive
 from zoo.task import Predictor
-from zoo_tasks._fitting import least_squares, running_ridge
+from zoo_tasks._least_squares import least_squares, running_ridge
 from zoo_tasks._tokens import distinct, require
 
 FunctionClass = Literal["linear", "noisy", "sparse", "relu", "tree"]

@@ -12,7 +12,7 @@ import zoo
 from zoo.errors import require_positive
 from zoo.models import LinearAttention
 from zoo.task import Predictor
-from zoo_tasks._fitting import least_squares
+from zoo_tasks._least_squares import least_squares
 
 _KURTOSIS = 9 / 5  # of the uniform distribution
 
@@ -58,12 +58,12 @@ class InContextRegression(zoo.Task):
 
     @property
     def learning_rate(self) -> float:
-        """η*, the rate at which one gradient step from zero has the least expected loss."""
+        """η*, the learning rate that minimises the expected loss after one step from zero."""
         return 1 / (self.pairs + self.x_size + _KURTOSIS - 2)
 
     @property
     def input_names(self) -> list[str]:
-        """What analysis calls each input."""
+        """`x1`, `x2`, ..., then `y1`, `y2`, ..."""
         sizes = {"x": self.x_size, "y": self.out_size}
         return [f"{letter}{i + 1}" for letter, size in sizes.items() for i in range(size)]
 
@@ -79,7 +79,7 @@ class InContextRegression(zoo.Task):
         return zoo.Example(inputs=inputs, targets=ys, weights=is_query.astype(xs.dtype))
 
     def baselines(self) -> dict[str, Predictor]:
-        """Gradient descent from zero at rate η*, least squares, and always zero."""
+        """Gradient descent from zero with learning rate η*, least squares, and always zero."""
         descent = {
             "gd" if steps == 1 else f"gd-{steps}": partial(self._descend, steps)
             for steps in (1, self.gd_steps)

@@ -27,9 +27,9 @@ class ModularArithmetic(tracking.TrackingTask):
 
     Args:
         modulus: The number of digits and of answers.
-        brackets: Put every operation in brackets, which no finite automaton can follow.
+        brackets: Put every operation in brackets, which makes the language non-regular.
         length: The number of symbols in the longest example, with its `=`.
-        min_length: That in the shortest. Without brackets, only even lengths occur.
+        min_length: The number in the shortest. Without brackets, only even lengths occur.
     """
 
     modulus: int = eqx.field(static=True)
@@ -54,10 +54,10 @@ class ModularArithmetic(tracking.TrackingTask):
         self.length, self.min_length = length, min_length
         self.in_size = modulus + 1 + (CLOSE if brackets else EQUALS)
         if brackets:
-            self.lengths, shares = range(min_length, length + 1), _nested_shares
+            self.lengths, frequencies = range(min_length, length + 1), _nested_frequencies
         else:
-            self.lengths, shares = tracking.even_lengths(min_length, length), _flat_shares
-        self._answers(shares(modulus, self.lengths), several=False)
+            self.lengths, frequencies = tracking.even_lengths(min_length, length), _flat_frequencies
+        self._set_classes(frequencies(modulus, self.lengths), several=False)
 
     def automaton(self) -> zoo.Automaton | None:
         return None if self.brackets else _automaton(self.modulus)
@@ -100,14 +100,15 @@ def _automaton(m: int) -> zoo.Automaton:
 
 
 @functools.cache
-def _flat_shares(m: int, lengths: range) -> tuple[float, ...]:
+def _flat_frequencies(m: int, lengths: range) -> tuple[float, ...]:
     """How often each digit is the answer."""
     moves = _automaton(m).transitions
     now, total = np.eye(1, len(moves))[0], np.zeros(m)
     for length in range(2, lengths.stop, 2):
-        now = tracking.spread(now, moves[:, :m])
-        total += (length in lengths) * tracking.spread(now, moves[:, m + EQUALS, None])[-m:]
-        now = tracking.spread(now, moves[:, m : m + EQUALS])
+        now = tracking.propagate(now, moves[:, :m])
+        if length in lengths:
+            total += tracking.propagate(now, moves[:, m + EQUALS, None])[-m:]
+        now = tracking.propagate(now, moves[:, m : m + EQUALS])
     return tuple((total / len(lengths)).tolist())
 
 
@@ -127,7 +128,7 @@ def _nested(
     places = jnp.arange(length)
 
     def divide(sizes: Array, place: Array) -> tuple[Array, Array]:
-        """Note the sizes of the parts of what starts here. An index of `length` notes nothing."""
+        """Record the operand sizes of the expression here. Writes at `length` are dropped."""
         n = sizes[place]
         cut = jnp.minimum(1 + (draws[place] * (n - 4)).astype(n.dtype), n - 4)
         left = jnp.where(n > 4, cut, jnp.maximum(n - 2, 1))
@@ -150,13 +151,13 @@ def _nested(
 
 
 @functools.cache
-def _nested_shares(m: int, lengths: range) -> tuple[float, ...]:
-    """The same with brackets, from the distribution of the value of each `E(n)` in turn."""
+def _nested_frequencies(m: int, lengths: range) -> tuple[float, ...]:
+    """How often each digit is the answer with brackets, by recursion over `E(n)`."""
     a, b = np.divmod(np.arange(m * m), m)
     results = np.concatenate([a + b, a - b, a * b]) % m
-    shares = np.full((lengths.stop, m), 1 / m)
+    frequencies = np.full((lengths.stop, m), 1 / m)
     for n in range(5, lengths.stop):
-        pairs = shares[1 : n - 3].T @ shares[n - 4 : 0 : -1].copy()
+        pairs = frequencies[1 : n - 3].T @ frequencies[n - 4 : 0 : -1].copy()
         counts = np.bincount(results, np.tile(pairs.ravel(), 3), m)
-        shares[n] = counts / counts.sum()
-    return tuple(shares[np.array(lengths) - 1].mean(0).tolist())
+        frequencies[n] = counts / counts.sum()
+    return tuple(frequencies[np.array(lengths) - 1].mean(0).tolist())

@@ -95,7 +95,7 @@ class MultiQueryRecall(TokenTask):
             count = jax.random.randint(
                 jax.random.fold_in(key, 5), (), self.min_pairs, self.pairs + 1
             )
-            # What is left out goes past the end, where it is dropped.
+            # Unused pairs get an index past the end, so their writes are dropped.
             places = jnp.where(jnp.arange(self.pairs) < count, 2 * (count + gaps[1]), self.length)
             shown = jnp.where(shown < 2 * count, shown, self.length)
         tokens = blank = jnp.zeros(self.length, keys.dtype)
@@ -106,6 +106,6 @@ class MultiQueryRecall(TokenTask):
         return self._example(tokens, targets, targets > 0)
 
     def training_defaults(self) -> dict[str, dict[str, float]]:
-        # Each kind of model stays at guessing among the values under the other's learning rate.
+        # Recurrent layers plateau at attention's learning rate, and attention at theirs.
         usual = super().training_defaults()["general"]
         return {"general": usual | {"lr": 1.5e-2}, "caching": {"lr": usual["lr"]}}

@@ -38,8 +38,8 @@ class ByteCrossEntropy(zoo.CrossEntropy):
 class Text(zoo.Task):
     """Predict the next byte of your own file.
 
-    The file is cut into a training part, then a validation part and a test part. Each of those two
-    is 5% of the file, and at most 500 kB.
+    The file is cut into training, validation and test splits, in that order. The last two are
+    each 5% of the file, and at most 500 kB.
 
     Args:
         path: Any file of at most 1 GB. Its bytes are the tokens.
@@ -57,7 +57,8 @@ class Text(zoo.Task):
     def __init__(self, *, key: PRNGKeyArray, path: zoo.DataFile, length: int = 64) -> None:
         _require_length(length)
         data, self.ngrams = load(_read, path, MAX_BYTES)
-        if len(data) < (needed := _BYTES_PER_HELD_OUT * (length + 2)):
+        needed = _BYTES_PER_HELD_OUT * (length + 2)
+        if len(data) < needed:
             raise zoo.ZooError(
                 f"cannot use {zoo.DataFile(path)}: it is too short. It has {len(data):,} bytes, "
                 f"and length={length} needs {needed:,}, so that 5% of it is more than a window."
@@ -71,20 +72,22 @@ class Text(zoo.Task):
         return self._window(self.data, start, stop)
 
     def split_size(self, split: Split) -> int:
-        return math.ceil((len(self._part(split)) - 1) / self.length)
+        return math.ceil((len(self._byte_range(split)) - 1) / self.length)
 
     def split_example(self, split: Split, index: Int[ArrayLike, ""]) -> zoo.Example:
-        part, other = self._part(split), self.other
+        span, other = self._byte_range(split), self.other
         data = other if split == "test" and other is not None else self.data
-        return self._window(data, part.start + jnp.asarray(index) * self.length, part.stop)
+        return self._window(data, span.start + jnp.asarray(index) * self.length, span.stop)
 
     def for_scoring(self, changed: Mapping[str, Any]) -> "Text | None":
-        """With the whole of another file as the test part."""
+        """Use all of another file as the test split."""
         if "path" not in changed:
             return None
-        if rest := changed.keys() - {"path", "length"}:
+        rest = changed.keys() - {"path", "length"}
+        if rest:
             raise zoo.ZooError(f"another file cannot be scored with another '{min(rest)}'.")
-        _require_length(length := changed.get("length", self.length))
+        length = changed.get("length", self.length)
+        _require_length(length)
         other = load(_bytes, changed["path"], MAX_BYTES)
         if len(other) < length + 2:
             raise zoo.ZooError(
@@ -94,14 +97,14 @@ class Text(zoo.Task):
         return replaced(self, other=other, length=length)
 
     def summary(self) -> str:
-        validation, test = (len(self._part(split)) for split in ("validation", "test"))
+        validation, test = (len(self._byte_range(split)) for split in ("validation", "test"))
         return (
             f"{_training_size(len(self.data)):,} bytes for training, {validation:,} for validation "
             f"and {test:,} for the test, in windows of {self.length:,}."
         )
 
     def baselines(self) -> dict[str, Predictor]:
-        """Kneser-Ney models, counted on the training part."""
+        """Kneser-Ney models, fitted to the training split."""
         # `jax.jit` hashes its function, which fails for a bound method that holds arrays.
         models = NGrams.unigram, NGrams.bigram, NGrams.trigram
         return {model.__name__: partial(model, self.ngrams) for model in models}
@@ -109,7 +112,7 @@ class Text(zoo.Task):
     def training_defaults(self) -> dict[str, dict[str, float]]:
         return {"general": {"steps": 2000, "batch_size": 32, "lr": 5e-3}}
 
-    def _part(self, split: Split) -> range:
+    def _byte_range(self, split: Split) -> range:
         if split == "test" and self.other is not None:
             return range(len(self.other))
         size = _held_out_size(len(self.data))
@@ -128,7 +131,7 @@ class Text(zoo.Task):
 
 def _require_length(length: int) -> None:
     require_positive(length=length)
-    # A standard error needs two windows, and a part's first byte is no target.
+    # A standard error needs two windows, and a split's first byte is no target.
     longest = MAX_HELD_OUT - 2
     require(length <= longest, f"length must be at most {longest:,}", length=length)
 

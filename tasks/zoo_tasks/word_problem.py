@@ -26,10 +26,10 @@ class WordProblem(tracking.TrackingTask):
 
     Args:
         group: `Z2` to `Z256`, `S2` to `S5`, or `A3` to `A5`.
-        generators: Which elements come: `all`, `swaps` (in `Sn`, the identity and the
+        generators: Which elements occur: `all`, `swaps` (in `Sn`, the identity and the
             transpositions) or `steps` (in `Zn`: -1, 0 and 1).
         length: The number of elements in the longest example.
-        min_length: That in the shortest. By default it is 1 if one answer is scored, and
+        min_length: The number in the shortest. By default it is 1 if one answer is scored, and
             otherwise `length`, since each prefix is then a shorter example.
         scored: The product at `all` positions, or at an example's `last`.
     """
@@ -53,15 +53,16 @@ class WordProblem(tracking.TrackingTask):
         if min_length is None:
             min_length = length if scored == "all" else 1
         tracking.require_lengths(min_length, length, 1, MAX_LENGTH)
-        table, sets = group_named(group := group.upper())
+        group = group.upper()
+        table, sets = group_named(group)
         if generators not in sets:
             raise zoo.ZooError(
                 f"generators must be {' or '.join(sets)} in the group {group}, not {generators}."
             )
         self.group, self.generators, self.scored = group, generators, scored
         self.in_size, self.length, self.min_length = len(table), length, min_length
-        shares = _shares(group, generators, scored, min_length, length)
-        self._answers(shares, several=scored == "all")
+        frequencies = _frequencies(group, generators, scored, min_length, length)
+        self._set_classes(frequencies, several=scored == "all")
 
     @property
     def max_scored(self) -> int | None:
@@ -84,7 +85,8 @@ class WordProblem(tracking.TrackingTask):
         )
 
     def sample(self, key: PRNGKeyArray) -> zoo.Example:
-        (table, sets), (length_key, key) = group_named(self.group), jax.random.split(key)
+        table, sets = group_named(self.group)
+        length_key, key = jax.random.split(key)
         last = tracking.draw_length(length_key, range(self.min_length, self.length + 1)) - 1
         places, among = jnp.arange(self.length), jnp.asarray(sets[self.generators], jnp.int32)
         tokens = jnp.where(places <= last, jax.random.choice(key, among, (self.length,)), 0)
@@ -93,7 +95,7 @@ class WordProblem(tracking.TrackingTask):
 
 
 @functools.cache
-def _shares(
+def _frequencies(
     group: str, generators: Generators, scored: Scored, min_length: int, length: int
 ) -> tuple[float, ...]:
     """How often each element is a scored answer."""
@@ -102,9 +104,9 @@ def _shares(
         return (1 / len(table),) * len(table)
     now, total = np.eye(len(table))[0], np.zeros(len(table))
     for count in range(1, length + 1):
-        now = tracking.spread(now, table[:, sets[generators]])
-        # The number of lengths at which this position is scored.
-        total += now * (
-            length + 1 - max(count, min_length) if scored == "all" else count >= min_length
-        )
+        now = tracking.propagate(now, table[:, sets[generators]])
+        if scored == "all":  # Weighted by the number of lengths at which this position is scored.
+            total += now * (length + 1 - max(count, min_length))
+        elif count >= min_length:
+            total += now
     return tuple((total / total.sum()).tolist())

@@ -272,7 +272,7 @@ def test_constant_baselines_come_from_the_training_part_and_sizes_from_the_file(
         ({"inputs": changed(IDS, 2**18)}, "limit of 262,144"),
         ({"weights": 0 * ONES}, "all zero"),
         ({"weights": changed(ONES, -1)}, "'weights' must not be negative"),
-        ({"weights": changed(0 * ONES, 1)}, "nothing is scored in the .* part"),
+        ({"weights": changed(0 * ONES, 1)}, "nothing is scored in the .* split"),
         ({"inputs": ROWS[:9], "targets": VECTORS[:9]}, "too few sequences"),
         ({"inputs": ROWS[np.arange(N) % 4]}, "4 distinct among 40"),
         ({"inputs": ROWS * 1j}, "'inputs' holds complex"),
@@ -308,7 +308,7 @@ BAD_FILES = {
     "overwritten": (NPZ[:500] + bytes(50) + NPZ[550:], "damaged"),
     "no values": (as_bytes(headers_only, (N, T), "<f4"), "damaged"),
     "large": (NPZ[:SIZE] + struct.pack("<I", 2**31) + NPZ[SIZE + 4 :], "past the limit"),
-    "large once widened": (as_bytes(headers_only, (2**20, 128), "|u1"), "1,073,741,824 bytes"),
+    "a huge shape": (as_bytes(headers_only, (2**30, 2**20), "|u1"), "damaged"),
 }
 
 
@@ -317,6 +317,12 @@ def test_what_is_no_sound_npz_is_refused(tmp_path, content, cause):
     (path := tmp_path / "data.npz").write_bytes(content)
     with pytest.raises(zoo.ZooError, match=cause):
         zoo.create_task("arrays", key=KEY, path=path)
+
+
+def test_the_size_limit_counts_narrow_types_as_32_bits(arrays, monkeypatch):
+    monkeypatch.setattr("zoo_tasks.arrays.MAX_BYTES", 1500)
+    with pytest.raises(zoo.ZooError, match="take 1,920 bytes in memory, past the limit"):
+        arrays(inputs=IDS.astype("u1"), targets=LABELS.astype("u1"))
 
 
 @pytest.mark.parametrize("name", ["text", "arrays"])

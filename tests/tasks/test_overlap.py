@@ -97,7 +97,7 @@ def test_a_forecast_longer_than_its_window_shares_no_value_with_another_part(arr
 
 
 def test_windows_too_few_to_separate_are_refused_and_ignoring_overlap_is_told(arrays):
-    with pytest.raises(zoo.ZooError, match=r"too few .* overlap another part"):
+    with pytest.raises(zoo.ZooError, match=r"too few .* overlap another split"):
         arrays(**windows(NOISE, np.arange(30)))
     with pytest.warns(UserWarning, match="not held out.* 50 of the 50 test sequences"):
         task = arrays(**windows(NOISE, np.arange(500)), options={"overlap": "ignore"})
@@ -131,7 +131,7 @@ def test_a_files_own_parts_are_kept_and_training_gives_way_to_them(arrays):
     assert task.baselines()["mean"](jnp.zeros((1, 2))).item() == 142
     assert task.summary() == (
         "Sequences of length 16: 284 for training, 40 for validation and 20 for the test. "
-        "16 that repeat or overlap another part are left out.\n"
+        "16 that repeat or overlap another split are left out.\n"
         "Inputs are features of size 2. Each sequence has a regression target of size 1."
     )
     wanted = [range(254), range(270, 300), range(1000, 1020)]

@@ -12,7 +12,7 @@ import zoo
 from zoo.task import with_one_hot
 from zoo.training.losses import position_metrics
 from zoo.training.scoring import score
-from zoo_tasks._fitting import least_squares
+from zoo_tasks._least_squares import least_squares
 
 
 def sample(name, count=64, **options):

@@ -111,17 +111,17 @@ def test_an_oracle_is_perfect_and_the_best_constant_scores_0(name, options, orac
         assert machine is None or machine.run(seen)[-1] == batch.targets[row, place]
     answers = batch.targets[batch.weights > 0]
     shares = np.bincount(answers, minlength=task.out_size) / len(answers)
-    np.testing.assert_allclose(task.shares, shares, atol=0.02)
-    constant = np.eye(task.out_size)[np.full(len(answers), np.argmax(task.shares))]
+    np.testing.assert_allclose(task.frequencies, shares, atol=0.02)
+    constant = np.eye(task.out_size)[np.full(len(answers), np.argmax(task.frequencies))]
     assert abs(task.objective(constant, answers)["scaled_accuracy"].mean()) < 0.03
     assert (task.objective(np.eye(task.out_size)[answers], answers)["scaled_accuracy"] == 1).all()
 
 
-def test_the_shares_of_short_expressions_are_exact():
+def test_the_class_frequencies_of_short_expressions_are_exact():
     task = zoo.create_task("modular-arithmetic", key=KEY, min_length=6, length=6)
     expressions = itertools.product("01234", "+-*", "01234", "+-*", "01234")
     counts = np.bincount([eval("".join(symbols)) % 5 for symbols in expressions])
-    np.testing.assert_allclose(task.shares, counts / counts.sum())
+    np.testing.assert_allclose(task.frequencies, counts / counts.sum())
     assert counts.argmax() == 0 and counts[0] > 1.1 * counts[1]
 
 

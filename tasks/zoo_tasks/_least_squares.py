@@ -5,28 +5,28 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 _TIE_BREAK = 1e-6
-"""The root of a penalty on `W` that is below rounding, and only chooses among equal fits."""
+"""The square root of a ridge penalty so small that it only picks the minimum-norm solution."""
 
 
 def least_squares(
     xs: Float[Array, "points size"], ys: Float[Array, "points out"]
 ) -> Float[Array, "size out"]:
-    """The `W` of least norm among those that bring `xs @ W` nearest to `ys`, for `xs` of order 1.
+    """The minimum-norm `W` that minimises `‖xs @ W - ys‖`, for `xs` of order 1.
 
     This is Gram-Schmidt on the columns of `[[xs, ys], [εI, 0]]`. What remains of the last ones is
-    the residual `[ys - xs @ W, -εW]`, so there is no triangle to solve.
+    the residual `[ys - xs @ W, -εW]`, so no triangular solve is needed.
     """
     (points, size), count = xs.shape, xs.shape[1] + ys.shape[1]
     top = jnp.concatenate([xs, ys], axis=1)
     columns = jnp.concatenate([top, _TIE_BREAK * jnp.eye(size, count, dtype=xs.dtype)]).T
 
     def orthogonalise(step: Int[Array, ""], columns: Array) -> Array:
-        # Each column has two turns: the second removes what rounding leaves behind in the first.
+        # Each column is orthogonalised twice, which removes the first pass's rounding error.
         index = step // 2
         column = jax.lax.dynamic_index_in_dim(columns, index, allow_negative_indices=False)
         basis = columns[:size]
-        shares = (basis * column).sum(1) / jnp.square(basis).sum(1)
-        column -= (jnp.where(jnp.arange(size) < index, shares, 0) @ basis)[None]
+        overlaps = (basis * column).sum(1) / jnp.square(basis).sum(1)
+        column -= (jnp.where(jnp.arange(size) < index, overlaps, 0) @ basis)[None]
         return jax.lax.dynamic_update_index_in_dim(
             columns, column, index, 0, allow_negative_indices=False
         )

@@ -1,4 +1,4 @@
-"""Which of two things a user's array means, or a refusal that names both."""
+"""Inferring what a user's arrays mean. An ambiguous one raises an error that names the options."""
 
 from typing import Literal
 
@@ -37,13 +37,13 @@ def is_one_hot(rows: Shaped[np.ndarray, "count size"]) -> bool:
 def are_ids(
     name: str, values: Shaped[np.ndarray, " count"], *, series: bool, vocabulary: bool
 ) -> bool:
-    """Whether single numbers name tokens or classes, and are no quantities.
+    """Whether scalars are token ids or class labels, as opposed to quantities.
 
     Args:
         name: `inputs` or `targets`.
-        values: The numbers, sequence after sequence.
-        series: Whether a sequence has one at each position.
-        vocabulary: Whether the inputs and the targets draw on the same numbers.
+        values: The numbers, flattened in order.
+        series: Whether there is one per position, as opposed to one per sequence.
+        vocabulary: Whether the inputs and the targets share a vocabulary.
     """
     if not is_whole(values):
         return False
@@ -84,7 +84,7 @@ def share_vocabulary(inputs: Shaped[np.ndarray, " n"], targets: Shaped[np.ndarra
 
 
 def are_classes(rows: Shaped[np.ndarray, "count size"]) -> bool:
-    """Whether vectors of targets each stand for a class."""
+    """Whether target vectors encode classes."""
     if is_one_hot(rows):
         return True
     if (rows >= 0).all() and (are_probabilities(rows) | ~rows.any(1)).all() and rows.any():
@@ -103,11 +103,11 @@ def are_probabilities(rows: Shaped[np.ndarray, "count size"]) -> Bool[np.ndarray
 def are_per_position(
     inputs: Shaped[np.ndarray, "count time ..."], targets: Shaped[np.ndarray, "count time"]
 ) -> bool:
-    """Whether targets as wide as the sequences are long belong to the positions.
+    """Whether targets of shape `(count, time)` are one per position, and not one vector each.
 
-    Labels do, since a sequence has only one. So do numbers that follow the inputs step by step.
+    Labels are, since a sequence has only one. So are values that are linear in the inputs so far.
     """
-    if (is_whole(targets) and not is_one_hot(targets)) or _follows(inputs, targets):
+    if (is_whole(targets) and not is_one_hot(targets)) or _is_linear_in_prefix(inputs, targets):
         return True
     raise ZooError(
         f"'targets' has the shape {targets.shape}, and the sequences have {targets.shape[1]} "
@@ -116,7 +116,7 @@ def are_per_position(
     )
 
 
-def _follows(
+def _is_linear_in_prefix(
     inputs: Shaped[np.ndarray, "count time ..."], targets: Shaped[np.ndarray, "count time"]
 ) -> bool:
     """Whether each of the first targets is a linear function of the inputs up to the next one."""
