@@ -20,7 +20,7 @@ from zoo.analysis.contract import (
 )
 from zoo.model import SequenceModel
 from zoo.report.style import new_figure
-from zoo.task import Example, Task, has_ids, with_rows
+from zoo.task import Example, Task, has_ids, with_one_hot
 from zoo.training.compiling import run_often, run_once
 
 DRAWN_POSITIONS = 64
@@ -67,7 +67,7 @@ def _at_queries(
     function: Callable[..., Array], model: SequenceModel, task: Task, batch: Example, at: ArrayLike
 ) -> Array:
     def one(example: Example, at: Array) -> Array:
-        return function(model, with_rows(task, example).inputs, at)
+        return function(model, with_one_hot(task, example).inputs, at)
 
     return map_in_batches(one, batch, at)
 
@@ -99,7 +99,7 @@ def attention(subject: Subject) -> Finding:
     model, task = subject.model, subject.task
     batch = subject.examples(max(32, scale_for_model(min(512, 2**15 // subject.length), model)))
     drawn = jax.tree.map(lambda x: x[0, :DRAWN_POSITIONS], batch)
-    xs = with_rows(task, drawn).inputs
+    xs = with_one_hot(task, drawn).inputs
     figures = {"attention": partial(_draw, attention_map(model, xs), drawn)}
     if task.offers(xs) is None:
         return Finding(figures=figures, lacks="this is no recall task, so there is only a map.")
@@ -125,7 +125,7 @@ def _random_position(allowed: Bool[np.ndarray, "batch time"]) -> Int[np.ndarray,
 def _choose_queries(task: Task, batch: Example) -> _Queries:
     """Queries with at least three different candidates, as the intervention needs."""
     positions = _random_position(np.asarray(batch.weights) != 0)
-    offers = jax.lax.map(lambda example: task.offers(with_rows(task, example).inputs), batch)
+    offers = jax.lax.map(lambda example: task.offers(with_one_hot(task, example).inputs), batch)
     candidates = np.where(np.arange(batch.weights.shape[1]) < positions[:, None], offers, -1)
     correct = candidates == np.asarray(batch.targets)[np.arange(len(positions)), positions, None]
     usable = correct.any(1) & np.array([len(set(row) - {-1}) >= 3 for row in candidates.tolist()])

@@ -19,7 +19,7 @@ from zoo.analysis.lstar import LStar, Machine, OutOfBudget, Word, Words
 from zoo.errors import require_positive
 from zoo.model import SequenceModel, as_inputs
 from zoo.report.style import COLOURS, new_figure
-from zoo.task import Task, has_ids, with_rows
+from zoo.task import Task, has_ids, with_one_hot
 
 MAX_STATES = 400
 MAX_SECONDS = 30.0
@@ -147,7 +147,7 @@ def _extract(subject: Subject, max_states: int, seconds: float) -> Extraction:
         raise NotApplicable("the task has no automaton over token ids.")
     truth, long = Machine.of(declared), MAX_LENGTH
     try:
-        require_length(subject.model, with_rows(subject.task, examples).inputs[0], long)
+        require_length(subject.model, with_one_hot(subject.task, examples).inputs[0], long)
     except NotApplicable:
         long = min(subject.length, MAX_LENGTH)
     short, budget = min(32, long), scale_for_model(2**18, subject.model)

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from zoo.errors import ZooError, summarise
 from zoo.model import SequenceModel, parameter_count
 from zoo.models.reduction import Inputs, relative_error
-from zoo.task import Example, Predictor, SquaredError, Task, sequence_length, with_rows
+from zoo.task import Example, Predictor, SquaredError, Task, sequence_length, with_one_hot
 from zoo.training.batches import draw_compact
 from zoo.training.compiling import run_once
 
@@ -79,7 +79,7 @@ class Subject:
     @cached_property
     def batch(self) -> Example:
         """A batch of about 8,000 positions, with one-hot vectors in place of token ids."""
-        return with_rows(self.task, self.examples(max(20, min(1024, 8192 // self.length))))
+        return with_one_hot(self.task, self.examples(max(20, min(1024, 8192 // self.length))))
 
     @cached_property
     def inputs(self) -> Inputs:

@@ -21,7 +21,7 @@ from zoo.model import SequenceModel
 from zoo.models import LinearAttention
 from zoo.models.reduction import Inputs, States
 from zoo.report.style import COLOURS, literal, new_figure
-from zoo.task import CrossEntropy, Example, SquaredError, Task, has_ids, with_rows
+from zoo.task import CrossEntropy, Example, SquaredError, Task, has_ids, with_one_hot
 
 MAX_FEATURES = 2048
 MAX_POINTS = 4096
@@ -189,7 +189,7 @@ def _part_features(
     layers = model.layer_names() if isinstance(model, Layered) else []
 
     def one(example: Example, positions: Array) -> dict[str, Array]:
-        xs = with_rows(task, example).inputs
+        xs = with_one_hot(task, example).inputs
         features = scan_states(model, xs, lambda state: {p.name: state[p.columns] for p in parts})
         if isinstance(model, Layered):
             outputs = zip(layers, model.layer_outputs(xs), strict=True)
