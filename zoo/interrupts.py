@@ -73,7 +73,7 @@ def check() -> None:
 
 def leave() -> NoReturn:
     """End a stopped process, without waiting for threads that compile or train."""
-    _lock.acquire()  # Never released: of two threads that leave, one speaks.
+    _lock.acquire()  # Held until exit, so that only one thread prints.
     _exit()
 
 

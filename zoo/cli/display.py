@@ -4,12 +4,12 @@ import math
 import sys
 from collections.abc import Iterable, Sequence
 from statistics import mean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from zoo._validation import parse
 from zoo.runs.files import to_json
-
-if TYPE_CHECKING:
-    from zoo.api import Result
+from zoo.runs.result import Result
+from zoo.runs.schema import ScoredSetting, Scores, SeedResult
 
 
 def print_json(value: Any) -> None:
@@ -34,62 +34,64 @@ def print_table(columns: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
     Console(width=None if sys.stdout.isatty() else 400).print(table)
 
 
-def print_result(result: "Result") -> None:
+def scored_settings(result: Result) -> list[ScoredSetting]:
+    """The results under each setting of the task. Training scores one."""
+    if result.curve is None:
+        return [ScoredSetting({}, tuple(result.seeds))]
+    return parse(list[ScoredSetting], result.curve)
+
+
+def print_result(result: Result) -> None:
     """The model beside its baselines, a block of rows for each seed and each setting scored."""
     model = f"{result.model}({result.pattern})" if result.pattern else result.model
     print(f"{model} on {result.task}")
     print(f"recipe {result.method}, {result.steps:,} steps, {result.seconds:.1f} s\n")
     if result.trials:
-        _print_trials(result.trials, result.lr)
-    points = result.points
-    varied = list(points[0]["options"]) if len(points) > 1 else []
-    metrics, rows = _metrics(seed["eval"] for point in points for seed in point["seeds"]), []
-    for point in points:
-        for seed in point["seeds"]:
-            start = [*(point["options"][name] for name in varied), seed["seed"]]
-            if seed["status"] in ("diverged", "invalid"):
-                rows.append([*start, model, f"{seed['status']} at step {seed['step']}"])
+        _print_trials({x["lr"]: parse(list[SeedResult], x["seeds"]) for x in result.trials}, result.lr)
+    settings, rows = scored_settings(result), []
+    varied = list(settings[0].options) if len(settings) > 1 else []
+    metrics = _metrics(seed.eval for setting in settings for seed in setting.seeds)
+    for setting in settings:
+        for seed in setting.seeds:
+            start = [*(setting.options[name] for name in varied), seed.seed]
+            if seed.failure:
+                rows.append([*start, model, f"{seed.status} at step {seed.step}"])
                 continue
-            step = seed.get("best_step") or seed["step"]
-            own = model if step == result.steps else f"{model} at step {step:,}"
-            share = seed.get("repeated") or 0
-            remark = [f"{share:.0%} of these sequences were in training"] if share >= 0.005 else []
-            for name, scores in [(own, seed["eval"]), *seed["baselines"].items()]:
-                cells = (_with_error(scores, metric) for metric in metrics)
-                rows.append([*start, name, *cells, *remark])
-                start, remark = [""] * len(start), []
+            step = seed.best_step or seed.step
+            label = model if step == result.steps else f"{model} at step {step:,}"
+            rows.append([*start, label, *_with_errors(seed.eval, metrics)])
+            if seed.notably_repeated:
+                rows[-1].append(f"{seed.repeated:.0%} of these sequences were in training")
+            for name, scores in seed.baselines.items():
+                rows.append([*("" for _ in start), name, *_with_errors(scores, metrics)])
     print_table([*varied, "seed", "", *(f"held-out {metric} ± s.e." for metric in metrics)], rows)
     print(f"\nRun and learning curve: {result.run_dir}")
 
 
-def _print_trials(trials: list[dict[str, Any]], best: float | None) -> None:
-    metrics, rows = _metrics(seed["validation"] for trial in trials for seed in trial["seeds"]), []
-    for trial in trials:
-        done = [seed for seed in trial["seeds"] if seed["status"] == "done"]
-        cells = [
-            f"{mean(math.nan if (x := seed['validation'][m]) is None else x for seed in done):.4g}"
-            if done
-            else "–"
-            for m in metrics
-        ]
-        steps = (
-            f"{mean(seed['step'] for seed in done):,.0f}" if done else trial["seeds"][0]["status"]
-        )
-        edge = ", at the end of the range" * (trial is trials[0] or trial is trials[-1])
-        verdict = f"best{edge}" if done and trial["lr"] == best else ""
-        rows.append(
-            [f"{trial['lr']:g}", f"{len(done)}/{len(trial['seeds'])}", steps, *cells, verdict]
-        )
+def _print_trials(trials: dict[float, list[SeedResult]], best: float | None) -> None:
+    metrics, rows = _metrics(seed.validation for seeds in trials.values() for seed in seeds), []
+    for lr, seeds in trials.items():
+        done = [seed for seed in seeds if not seed.failure]
+        row = [f"{lr:g}", f"{len(done)}/{len(seeds)}"]
+        if not done:
+            rows.append([*row, seeds[0].status, *("–" for _ in metrics)])
+            continue
+        row.append(f"{mean(seed.step for seed in done):,.0f}")
+        for metric in metrics:
+            values = (seed.validation[metric] for seed in done)
+            row.append(f"{mean(math.nan if x is None else x for x in values):.4g}")
+        if lr == best:
+            row.append("best, at the end of the range" if lr in (min(trials), max(trials)) else "best")
+        rows.append(row)
     print_table(["lr", "seeds", "steps", *(f"validation {metric}" for metric in metrics), ""], rows)
     print()
 
 
-def _metrics(scores: Iterable[dict[str, Any]]) -> list[str]:
-    return list(
-        dict.fromkeys(name for own in scores for name in own if not name.endswith("_stderr"))
-    )
+def _metrics(scores: Iterable[Scores]) -> list[str]:
+    names = (name for own in scores for name in own if not name.endswith("_stderr"))
+    return list(dict.fromkeys(names))
 
 
-def _with_error(scores: dict[str, Any], metric: str) -> str:
-    value, error = scores[metric], scores[f"{metric}_stderr"]
-    return "–" if value is None or error is None else f"{value:.4g} ± {error:.2g}"
+def _with_errors(scores: Scores, metrics: Sequence[str]) -> list[str]:
+    pairs = ((scores[metric], scores[f"{metric}_stderr"]) for metric in metrics)
+    return ["–" if x is None or error is None else f"{x:.4g} ± {error:.2g}" for x, error in pairs]

@@ -1,12 +1,16 @@
 """Flags that several commands share."""
 
+import functools
+import inspect
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from typer import Argument, Option
 
+from zoo.config import SETTINGS
 from zoo.errors import ZooError
 
 
@@ -22,13 +26,6 @@ Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 Device = Annotated[
     str, Option(metavar="auto|cpu|gpu", help="Where to compute.", callback=_confine_to)
 ]
-Kernels = Annotated[
-    str | None, Option(metavar="auto|native|reference", help="Fused kernels, or pure JAX.")
-]
-StopAt = Annotated[
-    str | None, Option(metavar="METRIC=VALUE", help="End a seed at this validation score.")
-]
-EvalSize = Annotated[int | None, Option(help="Scored positions in the held-out set.")]
 ModelCode = Annotated[
     str | None, Option(help="The model's code, for a run made from a file or an import path.")
 ]
@@ -48,12 +45,46 @@ TaskOptions = Annotated[
 ]
 
 
+def with_settings(kind: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command a flag for each training setting, in place of its argument `settings`.
+
+    That argument gets the flags that were given, by name: a switch as `True`, and any other as
+    text of this `kind`, which the config then validates.
+    """
+
+    def flag(name: str) -> inspect.Parameter:
+        field, keyword = SETTINGS[name], inspect.Parameter.KEYWORD_ONLY
+        spelled, text = f"--{name.replace('_', '-')}", (field.description or "").replace("\n", " ")
+        is_choice = get_origin(field.annotation) is Literal
+        metavar = "|".join(get_args(field.annotation)) if is_choice else "VALUE"
+        annotation = Annotated[kind | None, Option(spelled, metavar=metavar, help=text)]
+        if field.annotation is bool:
+            annotation = Annotated[bool | None, Option(spelled, help=text)]
+        return inspect.Parameter(name, keyword, default=None, annotation=annotation)
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def with_flags(**given: Any) -> None:
+            settings = {name: given.pop(name) for name in SETTINGS}
+            command(**given, settings={k: v for k, v in settings.items() if v is not None})
+
+        parameters = []
+        for parameter in inspect.signature(command).parameters.values():
+            parameters += map(flag, SETTINGS) if parameter.name == "settings" else [parameter]
+        with_flags.__signature__ = inspect.Signature(parameters)  # pyright: ignore[reportAttributeAccessIssue]
+        with_flags.__annotations__ = {x.name: x.annotation for x in parameters}
+        return with_flags
+
+    return decorate
+
+
 def parse_pairs(flag: str, pairs: list[str] | None, *, once: bool = False) -> dict[str, str]:
     """`["a=1", "b=2"]` as a dict. The last value of a key wins, unless it may come only `once`."""
     parsed = {}
     for pair in pairs or ():
         name, equals, value = pair.partition("=")
-        if not equals or not (name := name.strip()):
+        name = name.strip()
+        if not equals or not name:
             raise ZooError(f"{flag} takes KEY=VALUE, as in {flag} name=8, but got '{pair}'.")
         if once and name in parsed:
             raise ZooError(f"{flag} {name} is given twice. To sweep it, write {flag} {name}=A,B.")

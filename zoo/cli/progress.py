@@ -5,20 +5,17 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import TYPE_CHECKING
 
 from zoo import interrupts
 from zoo.cli.display import note
 from zoo.runs.directory import RunDirectory
-
-if TYPE_CHECKING:
-    from zoo.api import Status
+from zoo.runs.result import Status
 
 PLAIN_SECONDS = 5.0
 
 
 class Activity:
-    """The latest news, repeated with the time so far while none comes, as in a compilation."""
+    """The latest message. While there is no new one, as during compiling, it is repeated."""
 
     def __init__(self, text: str) -> None:
         from rich.console import Console
@@ -75,20 +72,19 @@ def working(text: str) -> Iterator[Activity]:
 
 
 @contextmanager
-def training_progress() -> Iterator[Callable[["Status"], None]]:
+def training_progress() -> Iterator[Callable[[Status], None]]:
     """A `progress` callback for training or scoring."""
     first: tuple[float, int] | None = None
     summaries = set[str]()
 
-    def show(status: "Status") -> None:
+    def show(status: Status) -> None:
         nonlocal first
         if status.seed is None:
             if status.summary and status.summary not in summaries:
                 summaries.add(status.summary)
                 note(status.summary)
-            note(
-                f"Training into {status.run_dir}" + (f" at rate {status.lr:g}" if status.lr else "")
-            )
+            trying = f" at learning rate {status.lr:g}" if status.lr else ""
+            note(f"Training into {status.run_dir}{trying}")
             first = None
             interrupts.advise(f"Continue with: {RunDirectory(status.run_dir).resume_command()}")
             return activity.show("compiling")

@@ -1,58 +1,43 @@
 """Commands on one run: train, resume, eval and analyze."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
 import zoo
 from zoo.cli import flags
-from zoo.cli.display import note, print_json, print_result
+from zoo.cli.display import note, print_json, print_result, scored_settings
 from zoo.cli.progress import training_progress, working
 from zoo.runs.directory import SCORED_FILE, RunDirectory
-
-if TYPE_CHECKING:
-    from zoo.api import Result
+from zoo.runs.result import Result
 
 _FORMS = "A name from `zoo list`, package.module:factory, or file.py:factory."
 
 
+@flags.with_settings(str)
 def train(
+    *,
     task: Annotated[str, Option(help=_FORMS)],
     model: Annotated[str | None, Option(help=_FORMS)] = None,
     layer: Annotated[
-        str | None, Option(help="A layer, or several joined by +, for the model stack.")
+        str | None, Option(help="Instead of --model, the backbone's layers, joined by +.")
     ] = None,
     model_options: flags.ModelOptions = None,
     task_options: flags.TaskOptions = None,
-    recipe: Annotated[str, Option(metavar="fast|general|paper", help="How to train.")] = "fast",
-    steps: Annotated[int | None, Option(help="Instead of the recipe's.")] = None,
-    batch_size: Annotated[int | None, Option(help="Instead of the recipe's.")] = None,
-    optimizer: Annotated[
-        str | None, Option(help="soap, adamw, adam, sgd, muon, a plugin or file.py:factory.")
-    ] = None,
-    lr: Annotated[
-        str | None, Option(metavar="RATE|auto", help="The peak rate, or search for the best.")
-    ] = None,
-    weight_decay: Annotated[float | None, Option(help="Instead of the recipe's.")] = None,
-    stop_at: flags.StopAt = None,
-    init_from: Annotated[Path | None, Option(help="A run whose weights to start from.")] = None,
-    eval_size: flags.EvalSize = None,
     seed: Annotated[int, Option(help="The first seed.")] = 0,
     seeds: Annotated[int, Option(help="How many consecutive seeds to train.")] = 1,
+    init_from: Annotated[Path | None, Option(help="A run whose weights to start from.")] = None,
     device: flags.Device = "auto",
     out: Annotated[Path | None, Option(help="The run directory [default: under runs/].")] = None,
-    precision: Annotated[
-        str, Option(metavar="highest|high|default", help="The last two allow TF32 on a GPU.")
-    ] = "highest",
-    scan: Annotated[
-        str, Option(metavar="auto|sequential|associative|chunked", help="The scan algorithm.")
-    ] = "auto",
-    kernels: flags.Kernels = None,
-    tensorboard: Annotated[bool, Option("--tensorboard", help="Also log to TensorBoard.")] = False,
     as_json: flags.Json = False,
+    settings: dict[str, Any],
 ) -> None:
-    """Train a model on a task and score it beside the task's baselines."""
+    """Train a model on a task and score it beside the task's baselines.
+
+    The recipe sets --optimizer, --steps, --lr and the other settings of its stages, and a flag
+    replaces its value. --lr auto searches for the best learning rate.
+    """
     with training_progress() as progress:
         result = zoo.train(
             model,
@@ -60,24 +45,13 @@ def train(
             layer=layer,
             model_options=flags.parse_pairs("-m", model_options),
             task_options=flags.parse_pairs("-t", task_options),
-            recipe=recipe,
-            steps=steps,
-            batch_size=batch_size,
-            optimizer=optimizer,
-            lr=lr,
-            weight_decay=weight_decay,
-            stop_at=stop_at,
             init_from=init_from,
-            eval_size=eval_size,
             seed=seed,
             seeds=seeds,
             device=device,
             out=out,
-            precision=precision,
-            scan=scan,  # pyright: ignore[reportArgumentType]
-            kernels=kernels or "auto",
-            tensorboard=tensorboard,
             progress=progress,
+            **settings,
         )
     _conclude(result, as_json)
 
@@ -102,7 +76,7 @@ def resume(
 def evaluate(
     run: flags.Run,
     task_options: flags.TaskOptions = None,
-    eval_size: flags.EvalSize = None,
+    eval_size: Annotated[int | None, Option(help="Scored positions in the held-out set.")] = None,
     model: flags.ModelCode = None,
     layer: flags.LayerCode = None,
     task: flags.TaskCode = None,
@@ -111,10 +85,8 @@ def evaluate(
     as_json: flags.Json = False,
 ) -> None:
     """Score a run again, with other task options if given: -t length=32,64,128 gives a curve."""
-    options, code = (
-        flags.parse_pairs("-t", task_options),
-        {"model": model, "layer": layer, "task": task},
-    )
+    options = flags.parse_pairs("-t", task_options)
+    code = {"model": model, "layer": layer, "task": task}
     with training_progress() as progress:
         result = zoo.evaluate(
             run, task_options=options, **code, eval_size=eval_size, device=device, progress=progress
@@ -126,12 +98,13 @@ def evaluate(
             _draw_curve(result, out)
 
 
-def _draw_curve(result: "Result", out: Path | None) -> None:
+def _draw_curve(result: Result, out: Path | None) -> None:
     from zoo.report.curves import save_scored_curve
 
-    trained = RunDirectory(result.run_dir).read()["task"]["options"]
-    if not (path := out):
-        (path := result.run_dir / SCORED_FILE).unlink(missing_ok=True)  # The run's own.
+    trained = RunDirectory(result.run_dir).read().task.options
+    path = out or result.run_dir / SCORED_FILE
+    if out is None:
+        path.unlink(missing_ok=True)  # The run's own figure may be replaced.
     save_scored_curve(result.to_json() | {"trained_at": trained}, path)
     note(f"Curve: {path}")
 
@@ -159,21 +132,20 @@ def analyze(
         print_analysis(document)
 
 
-def _conclude(result: "Result", as_json: bool) -> None:
-    from zoo.training.results import failure
-
+def _conclude(result: Result, as_json: bool) -> None:
+    """Print the result, and exit with 1 if a seed has no score or a damaged one."""
     if as_json:
         print_json(result.to_json())
     else:
         print_result(result)
     errors = []
-    for point in result.points:
-        where = "".join(f"with {name}={value}, " for name, value in point["options"].items())
-        for seed in point["seeds"]:
-            if cause := failure(seed):
-                errors.append(where + cause + ("" if seed.get("error") else " Try a lower --lr."))
-            elif seed.get("error"):
-                errors.append(f"seed {seed['seed']}: {seed['error']}")
+    for setting in scored_settings(result):
+        where = "".join(f"with {name}={value}, " for name, value in setting.options.items())
+        for seed in setting.seeds:
+            if seed.failure:
+                errors.append(where + seed.failure + ("" if seed.error else " Try a lower --lr."))
+            elif seed.error:
+                errors.append(f"seed {seed.seed}: {seed.error}")
     for error in dict.fromkeys(errors):
         note(f"Error: {error}{RunDirectory(result.run_dir).earlier_note()}")
     if errors:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,20 +15,23 @@ import numpy as np
 import safetensors.numpy
 
 from zoo.errors import ZooError, summarise
+from zoo.runs import migrations
+from zoo.runs.directory import RunDirectory
 from zoo.runs.files import to_json, write_atomically
+from zoo.runs.schema import FORMAT_VERSION, Record
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Arrays by path, and a JSON record."""
+    """Arrays by their path in a tree, and metadata that is JSON."""
 
     arrays: dict[str, np.ndarray]
-    record: dict[str, Any]
+    metadata: dict[str, Any]
 
     @classmethod
-    def of(cls, trees: Mapping[str, Any], record: dict[str, Any]) -> "Checkpoint":
+    def of(cls, trees: Mapping[str, Any], metadata: dict[str, Any]) -> "Checkpoint":
         """Keep the array leaves of each named tree."""
         arrays = {
             # safetensors scrambles an array that is not contiguous.
@@ -36,32 +40,53 @@ class Checkpoint:
             for path, leaf in jax.tree.leaves_with_path(tree)
             if eqx.is_array(leaf)
         }
-        return cls(arrays, record)
+        return cls(arrays, metadata | {"format_version": FORMAT_VERSION})
+
+    @property
+    def step(self) -> int:
+        return self.metadata["step"]
 
     @property
     def digest(self) -> str:
-        return _digest(self.arrays, to_json(self.record))
+        return _digest(self.arrays, to_json(self.metadata))
 
     def to_bytes(self) -> bytes:
-        metadata = {"record": to_json(self.record), "sha256": self.digest}
-        return safetensors.numpy.save(self.arrays, metadata)
+        header = {"record": to_json(self.metadata), "sha256": self.digest}
+        return safetensors.numpy.save(self.arrays, header)
 
-    def save(self, path: Path) -> None:
+    def save(self, run: RunDirectory) -> None:
+        """Add it to the run. Once it is whole, keep only it and the seed's previous one."""
+        seed = self.metadata["seed"]
+        path = run.checkpoint_file(seed, self.step)
         write_atomically(path, self.to_bytes())
+        for old in [file for file in run.checkpoint_files(seed) if file < path][1:]:
+            old.unlink()
 
     @classmethod
-    def read(cls, path: Path) -> "Checkpoint":
-        """Load and verify a file."""
+    def read(cls, path: Path, record: Record) -> "Checkpoint":
+        """Load and verify a file of the run that has this record."""
         try:
             with safetensors.safe_open(path, "numpy") as file:
-                metadata, names = file.metadata(), file.keys()
+                header, names = file.metadata(), file.keys()
                 arrays = {name: np.array(file.get_tensor(name)) for name in names}
-            record, digest = metadata["record"], metadata["sha256"]
+            text, digest = header["record"], header["sha256"]
         except Exception as error:
             raise ZooError(f"checkpoint {path} is damaged ({summarise(error)}).") from None
-        if digest != _digest(arrays, record):
+        if digest != _digest(arrays, text):
             raise ZooError(f"checkpoint {path} is damaged (its SHA-256 does not match).")
-        return cls(arrays, json.loads(record))
+        metadata = json.loads(text)
+        return cls(migrations.upgrade_checkpoint(arrays, metadata, record), metadata)
+
+    @classmethod
+    def newest(cls, run: RunDirectory, seed: int) -> "Checkpoint | None":
+        """The seed's newest whole checkpoint, with a warning for each newer, damaged one."""
+        record = run.read()
+        for path in run.checkpoint_files(seed):
+            try:
+                return cls.read(path, record)
+            except ZooError as error:
+                warnings.warn(f"{error} Using the previous one, if any.", stacklevel=2)
+        return None
 
     def restore(
         self,
@@ -110,8 +135,8 @@ def _name(prefix: str, path: Any) -> str:
     return f"{prefix}.{jax.tree_util.keystr(path, simple=True, separator='.')}".rstrip(".")
 
 
-def _digest(arrays: Mapping[str, np.ndarray], record: str) -> str:
-    digest = hashlib.sha256(record.encode())
+def _digest(arrays: Mapping[str, np.ndarray], metadata: str) -> str:
+    digest = hashlib.sha256(metadata.encode())
     for name, array in sorted(arrays.items()):
         digest.update(f"{name} {array.dtype} {array.shape}".encode() + array.tobytes())
     return digest.hexdigest()

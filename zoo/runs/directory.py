@@ -8,32 +8,47 @@ import shlex
 import shutil
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import filelock
 
+from zoo._validation import dump, parse
 from zoo.errors import RunError, ZooError, summarise
-from zoo.runs import forms
-from zoo.runs.files import to_json, write_atomically
-from zoo.runs.migrations import upgraded
+from zoo.runs import migrations
+from zoo.runs.files import to_json, write_atomically, write_json
+from zoo.runs.schema import FORMAT_VERSION, Findings, MetricsRow, Record, ScoredSetting, Shifted
 
-if TYPE_CHECKING:
-    from zoo.runs.checkpoint import Checkpoint
+T = TypeVar("T")
 
-FORMAT_VERSION = 2
-SWEEP_FILE, SHIFTED_FILE, ERROR_FILE = "sweep.json", "shifted.json", "error.txt"
-CURVE_FILE, ANALYSIS_FILE = "learning-curve.png", "analysis/analysis.json"
-INITIAL_FILE, TRIALS_FOLDER, EARLIER_FOLDER = "initial.safetensors", "trials", "earlier"
-POSITIONS_FILE, SCORED_FILE = "loss-by-position.png", "scored-curve.png"
+RUN_FILE, METRICS_FILE, ERROR_FILE = "run.json", "metrics.jsonl", "error.txt"
+INITIAL_FILE, SHIFTED_FILE = "initial.safetensors", "shifted.json"
+CURVE_FILE, POSITIONS_FILE = "learning-curve.png", "loss-by-position.png"
+SCORED_FILE, ANALYSIS_FILE = "scored-curve.png", "analysis/analysis.json"
+CHECKPOINTS_FOLDER, TRIALS_FOLDER, EARLIER_FOLDER = "checkpoints", "trials", "earlier"
 
-# What a run needs to go on, and what belongs to its result at one length of training.
-_STATE = ("run.json", "metrics.jsonl", "checkpoints", INITIAL_FILE, "tensorboard", CURVE_FILE)
+# What a run needs to train on, and what belongs to its result at one length of training.
+_STATE = (RUN_FILE, METRICS_FILE, CHECKPOINTS_FOLDER, INITIAL_FILE, "tensorboard", CURVE_FILE)
 _FINDINGS = (POSITIONS_FILE, SCORED_FILE, SHIFTED_FILE, "analysis", TRIALS_FOLDER)
 _OWN_FILES = (*_STATE, *_FINDINGS, ERROR_FILE, EARLIER_FOLDER)
+
+_MALFORMED = (OSError, ValueError, KeyError, TypeError, AttributeError)
+
+
+def record_to_json(record: Record) -> dict[str, Any]:
+    """The contents of `run.json`."""
+    head = {"format_version": FORMAT_VERSION, "identity": record.identity}
+    return head | dict.fromkeys(("model", "task")) | dump(record)
+
+
+def record_from_json(content: dict[str, Any], version: int) -> Record:
+    """From the contents of a `run.json` of this or an older format."""
+    content = migrations.upgrade_record(content, version)
+    return parse(Record, {k: v for k, v in content.items() if k in Record.__dataclass_fields__})
 
 
 @contextmanager
@@ -69,9 +84,10 @@ class RunDirectory:
 
     @classmethod
     def create(
-        cls, out: str | Path | None, name: str, record: dict[str, Any], initial: bytes | None = None
+        cls, out: str | Path | None, record: Record, initial: bytes | None = None
     ) -> "RunDirectory":
         """Start a run in `out`, or in a new folder under `runs/`, with any initial weights."""
+        name = f"{record.model.pattern or record.model.name}-{record.task.name}"
         run = cls(out or "runs")
         try:
             run.path.mkdir(parents=True, exist_ok=True)
@@ -94,14 +110,14 @@ class RunDirectory:
             try:
                 if initial:
                     write_atomically(run.path / INITIAL_FILE, initial)
-                run.write({"format_version": FORMAT_VERSION} | record)
+                run.write(record)
             except RunError as error:
                 raise ZooError(str(error)) from None
         return run
 
-    def trial(self, rate: float) -> "RunDirectory":
-        """The run at one of the rates that `--lr auto` tries."""
-        return RunDirectory(self.path / TRIALS_FOLDER / f"lr-{rate}")
+    def trial(self, lr: float) -> "RunDirectory":
+        """The run at one of the learning rates that `--lr auto` tries."""
+        return RunDirectory(self.path / TRIALS_FOLDER / f"lr-{lr}")
 
     def keep_as_earlier(self, name: str) -> None:
         """Copy the run into `earlier/`, and leave here only what training on needs."""
@@ -130,68 +146,84 @@ class RunDirectory:
         return f" Its result before it trained on is kept in {' and '.join(kept)}." if kept else ""
 
     def exists(self) -> bool:
-        return (self.path / "run.json").exists()
+        return (self.path / RUN_FILE).exists()
 
-    def read_if_whole(self) -> dict[str, Any] | None:
-        """As `read`, with `None` for what is not a run that this release can open."""
-        with suppress(ZooError):
-            return self.read()
-
-    def read(self) -> dict[str, Any]:
-        """The contents of `run.json`."""
-        file = self.path / "run.json"
+    def read(self) -> Record:
+        """The contents of `run.json`, in today's format."""
+        file = self.path / RUN_FILE
         if not file.is_file():
             reason = "has no run.json" if self.path.exists() else "does not exist"
             raise ZooError(f"{self.path} is not a run: it {reason}.")
         try:
-            record = json.loads(file.read_bytes())
-            newer = record["format_version"] > FORMAT_VERSION
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise self._damaged(summarise(error)) from None
-        if newer:
+            content = json.loads(file.read_bytes())
+            version = content["format_version"]
+            if version <= FORMAT_VERSION:
+                return record_from_json(content, version)
+        except _MALFORMED as error:
             raise ZooError(
-                f"{self.path} has run format {record['format_version']}, newer than this release's "
-                f"format {FORMAT_VERSION}. Upgrade gated-rnn-zoo to open it."
-            )
-        if fault := forms.record_fault(record):
-            raise self._damaged(fault)
-        return upgraded(record)
-
-    def _damaged(self, reason: str) -> ZooError:
-        return ZooError(
-            f"{self.path / 'run.json'} is damaged ({reason}). Restore it, or delete its folder "
-            "and train that run again."
+                f"{file} is damaged ({summarise(error).rstrip('.')}). Restore it, or delete its "
+                "folder and train that run again."
+            ) from None
+        raise ZooError(
+            f"{self.path} has run format {version}, newer than this release's format "
+            f"{FORMAT_VERSION}. Upgrade gated-rnn-zoo to open it."
         )
+
+    def read_if_whole(self) -> Record | None:
+        """As `read`, with `None` for what is not a run that this release can open."""
+        with suppress(ZooError):
+            return self.read()
+
+    def write(self, record: Record) -> None:
+        write_json(self.path / RUN_FILE, record_to_json(record))
 
     def resume_command(self) -> str:
         """The command that continues this run, with any code that must be named again."""
         words = ["zoo", "resume", str(self.path)]
         if record := self.read_if_whole():
-            layers = pattern_of(record) or ""
-            named = {
-                "model": record["model"]["name"],
-                "layer": layers,
-                "task": record["task"]["name"],
+            names = {
+                "--model": record.model.name,
+                "--layer": record.model.pattern or "",
+                "--task": record.task.name,
+                "--optimizer": next(iter(record.optimizers), ""),
             }
-            named["optimizer"] = next(iter(record.get("optimizers", ())), "")
-            words += [word for k, name in named.items() if ":" in name for word in (f"--{k}", name)]
+            words += [word for flag, name in names.items() if ":" in name for word in (flag, name)]
         return shlex.join(words)
 
-    def write(self, record: dict[str, Any]) -> None:
-        write_atomically(self.path / "run.json", to_json(record, indent=2) + "\n")
+    def read_shifted(self, record: Record) -> Shifted:
+        """The scores that sweeps took under other task options, of the final weights alone."""
+        shifted = self._read_optional(
+            SHIFTED_FILE, lambda content: parse(Shifted, migrations.upgrade_shifted(content))
+        )
+        if shifted is None:
+            return Shifted()
 
-    def read_extra(self, name: str, check: Callable[[Any], str | None]) -> Any:
-        """A JSON file that the folder may hold, or `None`, with a warning if it is damaged."""
-        try:
-            content = json.loads((self.path / name).read_bytes())
-            fault = check(content)
-        except (FileNotFoundError, NotADirectoryError):
+        def final(settings: Iterable[ScoredSetting]) -> tuple[ScoredSetting, ...]:
+            kept = (
+                replace(x, seeds=tuple(s for s in x.seeds if record.is_final(s.seed, s.step)))
+                for x in settings
+            )
+            return tuple(setting for setting in kept if setting.seeds)
+
+        return replace(shifted, curve=final(shifted.curve), earlier=final(shifted.earlier))
+
+    def write_shifted(self, shifted: Shifted) -> None:
+        write_json(self.path / SHIFTED_FILE, dump(shifted))
+
+    def read_analysis(self) -> dict[str, Any] | None:
+        """The contents of `analysis.json`, if there is one."""
+        return self._read_optional(ANALYSIS_FILE, lambda content: parse(Findings, content))
+
+    def _read_optional(self, name: str, check: Callable[[Any], T]) -> T | None:
+        """A JSON file that the folder may hold. A damaged one is left out, with a warning."""
+        file = self.path / name
+        if not file.is_file():
             return None
-        except (OSError, ValueError) as error:
-            content, fault = None, summarise(error)
-        if fault:
-            warnings.warn(f"{self.path / name} is damaged ({fault}). It is left out.", stacklevel=2)
-        return None if fault else content
+        try:
+            return check(json.loads(file.read_bytes()))
+        except _MALFORMED as error:
+            fault = summarise(error).rstrip(".")
+            return warnings.warn(f"{file} is damaged ({fault}). It is left out.", stacklevel=3)
 
     def read_error(self) -> str | None:
         """Why a sweep could not finish this run, if it could not."""
@@ -200,50 +232,24 @@ class RunDirectory:
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """The rows that are whole. Scores do not depend on them, so damage is only a warning."""
-        file, rows = self.path / "metrics.jsonl", []
+        file, rows = self.path / METRICS_FILE, []
         lines = file.read_bytes().splitlines() if file.exists() else []
         for line in lines:
             with suppress(ValueError):
-                if not forms.row_fault(row := json.loads(line)):
-                    rows.append(row)
+                rows.append(parse(MetricsRow, json.loads(line)))
         if len(rows) < len(lines):
             warnings.warn(f"{file} is damaged, so its learning curves have gaps.", stacklevel=2)
         return rows
 
     def write_metrics(self, rows: Iterable[dict[str, Any]]) -> None:
-        write_atomically(self.path / "metrics.jsonl", "".join(to_json(row) + "\n" for row in rows))
+        write_atomically(self.path / METRICS_FILE, "".join(to_json(row) + "\n" for row in rows))
 
-    def save_checkpoint(self, seed: int, step: int, checkpoint: "Checkpoint") -> None:
-        """Add a checkpoint; once it is whole, keep only it and the one before."""
-        path = self._folder(seed) / f"step-{step:010d}.safetensors"
-        checkpoint.save(path)
-        for old in [file for file in self._checkpoints(seed) if file < path][1:]:
-            old.unlink()
+    def checkpoint_file(self, seed: int, step: int) -> Path:
+        return self.path / CHECKPOINTS_FOLDER / f"seed-{seed}" / f"step-{step:010d}.safetensors"
 
-    def load_checkpoint(self, seed: int) -> "Checkpoint | None":
-        """The seed's newest whole checkpoint, with a warning for each newer, damaged one."""
-        from zoo.runs.checkpoint import Checkpoint
-
-        for path in self._checkpoints(seed):
-            try:
-                return Checkpoint.read(path)
-            except ZooError as error:
-                warnings.warn(f"{error} Using the previous one, if any.", stacklevel=2)
-        return None
-
-    def has_checkpoint(self, seed: int) -> bool:
-        return bool(self._checkpoints(seed))
-
-    def _folder(self, seed: int) -> Path:
-        return self.path / "checkpoints" / f"seed-{seed:d}"
-
-    def _checkpoints(self, seed: int) -> list[Path]:
-        return sorted(self._folder(seed).glob("step-*.safetensors"), reverse=True)
-
-
-def pattern_of(record: Mapping[str, Any]) -> str | None:
-    """The layers of a run's model as they were spelled, if it has a pattern."""
-    return "+".join(layer["name"] for layer in record["model"].get("layers", ())) or None
+    def checkpoint_files(self, seed: int) -> list[Path]:
+        """The seed's checkpoints, newest first."""
+        return sorted(self.checkpoint_file(seed, 0).parent.glob("step-*.safetensors"), reverse=True)
 
 
 def slug(text: str) -> str:

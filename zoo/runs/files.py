@@ -33,13 +33,21 @@ def write_atomically(path: Path, data: bytes | str) -> None:
         ) from None
 
 
-def write_outputs(folder: Path, files: Mapping[str, bytes | str]) -> None:
+def write_json(path: Path, value: Any) -> None:
+    """Replace `path` by a JSON document."""
+    write_atomically(path, to_json(value, indent=2) + "\n")
+
+
+def write_outputs(
+    folder: Path, files: Mapping[str, bytes | str], *, remove: Iterable[str] = (), overwrite: bool = False
+) -> None:
     """Write files, by name, into a folder that may hold a user's own.
 
     Only what an earlier call wrote, and nobody has edited since, is replaced. If anything else is
-    in the way, nothing is written.
+    in the way, nothing is written, unless `overwrite` is set. The files named in `remove` are then
+    deleted, if they too are as an earlier call wrote them.
     """
-    present = check_outputs(folder, files)
+    present = set[str]() if overwrite else check_outputs(folder, files)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -50,6 +58,10 @@ def write_outputs(folder: Path, files: Mapping[str, bytes | str]) -> None:
     write_atomically(folder / _LEDGER, "\n".join(sorted(others | present | new)))
     for name, data in files.items():
         write_atomically(folder / name, data)
+    for name in remove:
+        with suppress(OSError):
+            if _line(name, (folder / name).read_bytes()) in others:
+                (folder / name).unlink()
 
 
 def check_outputs(folder: Path, names: Iterable[str]) -> set[str]:

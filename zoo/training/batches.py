@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
-from zoo.recipe import Recipe
-from zoo.task import Example, Split, Task, has_ids, sampler, sequence_length, with_rows
+from zoo.config import Recipe
+from zoo.task import Example, Split, Task, has_ids, sequence_length
 from zoo.training.compiling import run_often
 
 # The position of a purpose is part of what a seed means: only ever append.
@@ -27,14 +27,9 @@ def key_for(seed: int, purpose: Purpose) -> PRNGKeyArray:
     return jax.random.fold_in(root, get_args(Purpose).index(purpose))
 
 
-def draw_compact(task: Task, key: PRNGKeyArray, count: int) -> Example:
-    """A batch of examples, with tokens as ids where the task can give them so."""
-    return jax.vmap(sampler(task))(jax.random.split(key, count))
-
-
 def draw(task: Task, key: PRNGKeyArray, count: int) -> Example:
-    """The same batch, with rows for inputs."""
-    return with_rows(task, draw_compact(task, key, count))
+    """A batch of examples."""
+    return jax.vmap(task.sample)(jax.random.split(key, count))
 
 
 def held_out(
@@ -96,7 +91,7 @@ def training_examples(
 
 def _blocks(task: Task) -> tuple[int, int]:
     """How many blocks make a batch of fresh examples, and how many sequences a block."""
-    example = eqx.filter_eval_shape(sampler(task), jax.random.key(0))
+    example = eqx.filter_eval_shape(task.sample, jax.random.key(0))
     size = _batch_size(length := example.weights.shape[0])
     block = max(2, min(size, 2**22 // (length * task.in_size)))
     return size // block if has_ids(example) else 1, block
@@ -110,11 +105,11 @@ def _batch_size(length: int) -> int:
 def _drawn(
     task: Task, key: PRNGKeyArray, draws: Int[ArrayLike, " batch"], places: Int[ArrayLike, " batch"]
 ) -> Example:
-    """For each pair, the example at that place in `draw_compact(task, fold_in(key, draw), ...)`."""
+    """For each pair, the example at that place in `draw(task, fold_in(key, draw), ...)`."""
 
     def one(draw: Int[Array, ""], place: Int[Array, ""]) -> Example:
         # With partitionable keys, which every job uses, this is what `split` gives at that place.
-        return sampler(task)(jax.random.fold_in(jax.random.fold_in(key, draw), place))
+        return task.sample(jax.random.fold_in(jax.random.fold_in(key, draw), place))
 
     return jax.vmap(one)(jnp.asarray(draws), jnp.asarray(places))
 

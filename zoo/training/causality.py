@@ -3,15 +3,13 @@
 import math
 from typing import Any
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Int
 
-from zoo.model import SequenceModel, trainable
+from zoo.model import SequenceModel
 from zoo.task import Example, Task, has_ids
-from zoo.training.fingerprint import nudged
+from zoo.training.fingerprint import map_weights, nudged
 from zoo.training.scoring import sequence_losses
 
 _CUTS, _MOST_ROUNDS = 128, 8
@@ -95,5 +93,4 @@ def unsaturated(model: SequenceModel) -> SequenceModel:
         moved = np.where(np.abs(values) < _OUT_OF_REACH, values.clip(-1, 1) + noise, values)
         return jnp.asarray(moved.astype(values.dtype))
 
-    weights, rest = eqx.partition(model, trainable(model))
-    return eqx.combine(jax.tree.map(opened, weights), rest)
+    return map_weights(opened, model)

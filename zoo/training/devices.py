@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,11 @@ def memory_limit(device: Any) -> int:
     with suppress(ValueError, OSError):
         limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return limit
+
+
+def vmaps_seeds(devices: Sequence[Any]) -> bool:
+    """Whether seeds take their steps as one batch. On a CPU, a thread for each is faster."""
+    return len(devices) > 1 or devices[0].platform != "cpu"
 
 
 def free_compiled_code() -> None:

@@ -4,11 +4,14 @@ import jax
 import numpy as np
 
 from zoo.errors import ZooError
-from zoo.task import CrossEntropy, Example, Task, has_ids, max_scored, scored_suffix
+from zoo.task import CrossEntropy, Example, Task, has_ids
 
 
 class BadExample(ZooError):
     """An example that cannot be scored, which the check before training did not meet."""
+
+    def __str__(self) -> str:
+        return f"the task is at fault: {self.args[0]}"
 
 
 def value_fault(task: Task, batch: Example) -> str | None:
@@ -41,12 +44,10 @@ def value_fault(task: Task, batch: Example) -> str | None:
 
 def count_fault(task: Task, batch: Example) -> str | None:
     """Why a batch scores more than its task declares, if it does."""
-    suffix = scored_suffix(task)
+    suffix = task.scored_suffix
     if suffix and np.asarray(batch.weights)[:, :-suffix].any():
         return f"scored_suffix is {suffix}, but an earlier position has a weight."
-    most, found = max_scored(task), np.count_nonzero(batch.weights, axis=1).max()
-    return (
-        f"max_scored is {most}, but an example has {found} weights."
-        if most and found > most
-        else None
-    )
+    most, found = task.max_scored, np.count_nonzero(batch.weights, axis=1).max()
+    if most and found > most:
+        return f"max_scored is {most}, but an example has {found} weights."
+    return None

@@ -1,6 +1,6 @@
-"""A few outputs stored with a model's weights, by which other code is told from what trained it."""
+"""A few outputs stored with a model's weights, which show whether its code is still the same."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from zoo.errors import ZooError
 from zoo.model import SequenceModel, as_inputs, trainable
-from zoo.task import Task, has_ids, sampler
+from zoo.task import Task, has_ids
 from zoo.training.building import blame
 from zoo.training.compiling import run_once
 from zoo.training.lapack import unbatched_lapack
@@ -30,7 +30,7 @@ def fingerprint(model: SequenceModel, task: Task) -> dict[str, Any]:
 
     The task may be an `eval_shape` of one.
     """
-    example = eqx.filter_eval_shape(lambda task: sampler(task)(jax.random.key(0)), task)
+    example = eqx.filter_eval_shape(lambda task: task.sample(jax.random.key(0)), task)
     form = {"length": example.inputs.shape[0], "in_size": task.in_size, "ids": has_ids(example)}
     outputs, moved = (_outputs(each, **form) for each in (model, nudged(model)))
     with np.errstate(all="ignore"):
@@ -81,8 +81,13 @@ def nudged(model: SequenceModel) -> SequenceModel:
         signs = 2 * random.integers(0, 2, np.shape(weight), np.int8) - 1
         return np.asarray(np.asarray(weight) * (1 + np.float32(_ROUNDING) * signs))
 
+    return map_weights(nudge, model)
+
+
+def map_weights(change: Callable[[Any], Any], model: SequenceModel) -> SequenceModel:
+    """The model with `change` applied to each trainable array."""
     weights, rest = eqx.partition(model, trainable(model))
-    return eqx.combine(jax.tree.map(nudge, weights), rest)
+    return eqx.combine(jax.tree.map(change, weights), rest)
 
 
 def _few(values: np.ndarray) -> np.ndarray:

@@ -1,111 +1,100 @@
-"""A job: a model, a task, a recipe and seeds, with every name and option resolved."""
+"""A job: a run's config, with the code that it names loaded."""
 
 import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, get_args
+from typing import Any
 
 import jax
 from jaxtyping import PRNGKeyArray
 
-from zoo.errors import ZooError, require_choice
+from zoo.config import SECOND_ORDER, Config, Stage
+from zoo.errors import ZooError
 from zoo.model import SequenceModel
-from zoo.ops import ScanMethod, kernels, scan_method
-from zoo.ops.dispatch import chosen_plugins
-from zoo.recipe import SECOND_ORDER, Recipe, Stage
+from zoo.ops import kernels, scan_method
 from zoo.registry import OPTIMIZERS, Entry, loading
 from zoo.registry.data_file import DataFile
 from zoo.task import Task
 from zoo.training.batches import key_for
 from zoo.training.building import at_once, blame, shapes_of, size_in_bytes
+from zoo.training.components import describe
 from zoo.training.lapack import unbatched_lapack
 from zoo.training.optimizers import Optimizer
-from zoo.training.validation import Target
 
-Precision = Literal["highest", "high", "default"]
-
-# A task with more holds data, which compiling its constructor would copy into the program.
+# A larger task holds data, which compiling its constructor would copy into the program.
 _COMPILED_TASK_BYTES = 2**16
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """The size of a job's model, and an estimate of the memory that training one seed takes."""
-
-    in_size: int
-    out_size: int
-    parameters: int
-    state_size: int
-    bytes: int
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """All that decides a run's results.
+    """Builds the model, the task and the optimisers of a config."""
 
-    Attributes:
-        optimizers: Those of the recipe's optimisers that are not built in, by name.
-        eval_size: The number of scored positions in the held-out set, if not the usual one.
-        initial: The digest of the identity of any run whose weights it starts from.
-        kernels: As `zoo.ops.kernels` takes it. Like the device, it changes rounding alone.
-    """
-
+    config: Config
     model: Entry
     model_options: dict[str, Any]
     task: Entry
     task_options: dict[str, Any]
-    recipe: Recipe
-    seeds: tuple[int, ...]
-    precision: str = "highest"
-    scan: str = "auto"
     optimizers: Mapping[str, Entry] = field(default_factory=dict)
-    stop_at: Target | None = None
-    eval_size: int | None = None
-    initial: str | None = None
-    kernels: str = "auto"
+    """The recipe's optimisers that are not built in, by name."""
+    search: bool = False
+    """Whether the config's learning rate is only where the search for the best one starts."""
+    trained_as: "Job | None" = None
+    """For a job that only scores, the one that trained the models."""
 
-    def __post_init__(self) -> None:
-        require_choice("precision", self.precision, get_args(Precision))
-        require_choice("scan method", self.scan, get_args(ScanMethod))
-        chosen_plugins(self.kernels)
+    def with_config(self, **changes: Any) -> "Job":
+        return replace(self, config=replace(self.config, **changes))
+
+    def with_lr(self, lr: float) -> "Job":
+        return replace(self, config=self.config.with_lr(lr), search=False)
+
+    def with_model_options(self, changes: Mapping[str, Any]) -> "Job":
+        options = self.model.resolve({**self.model_options, **changes})
+        return replace(self, model_options=options).with_config(model=describe(self.model, options))
+
+    def for_scoring(self, changes: Mapping[str, Any]) -> "Job":
+        """The job that scores this one's models on its task with other options."""
+        options = self.task.resolve({**self.task_options, **changes})
+        job = replace(self, task_options=options, trained_as=self)
+        return job.with_config(task=describe(self.task, options))
 
     @contextmanager
     def settings(self, device: Any = None) -> Iterator[None]:
-        """JAX as this job needs it, in this thread only and whatever the caller has set."""
+        """Set JAX up for this job, in this thread only and whatever the caller has set."""
         with (
-            jax.default_matmul_precision(self.precision),
+            jax.default_matmul_precision(self.config.precision),
             jax.enable_x64(False),
             jax.threefry_partitionable(True),
             jax.default_device(device or jax.default_device.value),
-            scan_method(self.scan),
-            kernels(self.kernels),
+            scan_method(self.config.scan),
+            kernels(self.config.kernels),
             unbatched_lapack(),
         ):
             yield
 
     def build_task(self, seed: int) -> Task:
-        key, large = key_for(seed, "task"), size_in_bytes(self.task_outline) > _COMPILED_TASK_BYTES
-        task = self._task(key) if large else at_once(self._task, key)
-        for file in self.task_options.values():
-            if isinstance(file, DataFile) and file.is_edited:
+        key = key_for(seed, "task")
+        holds_data = size_in_bytes(self.task_outline) > _COMPILED_TASK_BYTES
+        task = self._task(key) if holds_data else at_once(self._task, key)
+        for file in self.data_files:
+            if file.is_edited:
                 raise ZooError(f"{file} changed while this run was reading it.")
         return task
 
     def build_model(self, seed: int, task: Task) -> SequenceModel:
         return at_once(self._model, task.in_size, task.out_size, key_for(seed, "model"))
 
-    def _task(self, key: PRNGKeyArray) -> Task:
-        return self.task.build(key=key, options=self.task_options)
+    def optimizer(self, stage: Stage) -> Optimizer | None:
+        """The stage's optimiser, or `None` for Levenberg-Marquardt."""
+        if stage.optimizer == SECOND_ORDER:
+            return None
+        with loading.forbidden():
+            entry = self.optimizers.get(stage.optimizer) or OPTIMIZERS.get(stage.optimizer)
+        return Optimizer.of(entry.factory)
 
-    def _model(self, in_size: int, out_size: int, key: PRNGKeyArray) -> SequenceModel:
-        return self.model.build(in_size, out_size, key=key, options=self.model_options)
-
-    def outline(self) -> tuple[SequenceModel, Task]:
-        """The model and the task with shapes in place of their arrays."""
-        task = self.task_outline
-        with self.settings(), blame(str(self.model)):
-            return shapes_of(lambda key: self._model(task.in_size, task.out_size, key)), task
+    @property
+    def data_files(self) -> list[DataFile]:
+        return [file for file in self.task_options.values() if isinstance(file, DataFile)]
 
     @functools.cached_property
     def task_outline(self) -> Task:
@@ -113,27 +102,26 @@ class Job:
         with self.settings(), blame(str(self.task)):
             return shapes_of(self._task)
 
-    def with_task_options(self, options: Mapping[str, Any]) -> "Job":
-        return replace(self, task_options=self.task.resolve({**self.task_options, **options}))
+    @functools.cached_property
+    def model_outline(self) -> SequenceModel:
+        """The model with shapes in place of its arrays."""
+        task = self.task_outline
+        with self.settings(), blame(str(self.model)):
+            return shapes_of(lambda key: self._model(task.in_size, task.out_size, key))
 
-    def at_rate(self, lr: float) -> "Job":
-        stages = (
-            s if s.optimizer == SECOND_ORDER else replace(s, lr=lr) for s in self.recipe.stages
-        )
-        return replace(self, recipe=replace(self.recipe, stages=tuple(stages)))
+    def _model(self, in_size: int, out_size: int, key: PRNGKeyArray) -> SequenceModel:
+        return self.model.build(in_size, out_size, key=key, options=self.model_options)
 
-    def optimizer(self, stage: Stage) -> Optimizer | None:
-        """The stage's optimiser, unless that is of second order."""
-        if stage.optimizer == SECOND_ORDER:
-            return None
-        with loading.forbidden():
-            return Optimizer.of(
-                (self.optimizers.get(stage.optimizer) or OPTIMIZERS.get(stage.optimizer)).factory
-            )
+    def _task(self, key: PRNGKeyArray) -> Task:
+        if trained := self.trained_as:
+            before = trained.task_options
+            changed = {k: v for k, v in self.task_options.items() if _differ(v, before[k])}
+            if changed and (task := trained._task(key).for_scoring(changed)) is not None:
+                return task
+        return self.task.build(key=key, options=self.task_options)
 
-    @property
-    def lr(self) -> float | None:
-        """The first stage's peak rate, unless its optimiser has a rate of its own."""
-        first = self.recipe.stages[0]
-        own = self.optimizers.get(first.optimizer)
-        return None if own and not Optimizer.of(own.factory).takes_rate else first.lr
+
+def _differ(first: Any, second: Any) -> bool:
+    if isinstance(first, DataFile) and isinstance(second, DataFile):
+        return first.digest != second.digest
+    return first is not second and first != second

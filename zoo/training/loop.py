@@ -1,126 +1,219 @@
-"""The host side of training: stages, spans of about a second, logging and validation."""
+"""The training loop: initialise, train stage by stage with logs and validation, and score."""
 
 import math
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from zoo.config import Stage
 from zoo.hooks import Prunable, Shrinkable
-from zoo.model import spectral_radius
-from zoo.recipe import Stage
-from zoo.task import Task, is_finite, sequence_length
+from zoo.model import SequenceModel, on_device, spectral_radius
+from zoo.runs.schema import ByPosition, SeedResult
+from zoo.task import Task, is_finite, sequence_length, with_rows
+from zoo.training import results, steppers
 from zoo.training.batches import draw, key_for
 from zoo.training.job import Job
-from zoo.training.progress import Best, Progress, fresh_state
-from zoo.training.runners import FirstOrder, SecondOrder
-from zoo.training.validation import Watcher, as_row
+from zoo.training.step import TrainState, fresh_state
+from zoo.training.validation import Validator
 
 SPAN_SECONDS = 0.7
+"""The devices return to the host about this often, so that a run can report, save and stop."""
+
 LOGS_PER_STAGE = 100
 
-# Validation reads about this share of the sequences that training does, and without a gradient.
-_WATCHED_SHARE = 1 / 8
-
-# Counting live units takes a pass for each, which only a long stage can afford at every log.
+# Counting live units takes a forward pass for each, which only a long stage can afford at each log.
 _COUNTED_STEPS, _LIVE_SHARE = 100_000, 1e-3
 
 
+class Best(NamedTuple):
+    """The weights with the lowest validation loss so far, on a finite task."""
+
+    step: int
+    loss: float
+    model: SequenceModel
+
+
+@dataclass(frozen=True)
+class Progress:
+    """One seed after `step` updates: enough to carry on from."""
+
+    job: Job
+    seed: int
+    step: int
+    state: TrainState
+    history: tuple[dict[str, Any], ...] = ()
+    """Its rows of `metrics.jsonl`."""
+    best: Best | None = None
+    stopped: bool = False
+    """Whether it has met `stop_at`."""
+    steps_per_second: float | None = None
+    scored: float | None = None
+    """Once it has trained, the share of its scoring that is done."""
+    result: SeedResult | None = None
+    by_position: ByPosition | None = None
+
+    @property
+    def diverged_at(self) -> int | None:
+        return int(np.asarray(self.state.tally.diverged_at)) or None
+
+    @property
+    def ended_early(self) -> bool:
+        return self.stopped or bool(self.diverged_at)
+
+    @property
+    def final_model(self) -> SequenceModel:
+        """The model that is scored and loaded."""
+        return self.best.model if self.best else self.state.model
+
+
+class Pending(NamedTuple):
+    """A seed that is still to train, from its progress or else from the start."""
+
+    job: Job
+    seed: int
+    progress: Progress | None
+
+
 def train_seeds(
-    jobs: Sequence[Job], group: Sequence[Progress], tasks: Sequence[Task], devices: Sequence[Any]
-) -> Iterator[list[Progress]]:
-    """Train seeds that stand at one step to the end, yielding them after every span.
+    pending: Sequence[Pending], devices: Sequence[Any], report: Callable[[Progress], None]
+) -> None:
+    """Train and score seeds that stand at one step, calling `report` as each moves on.
 
-    Several seeds are vmapped and sharded over the devices. Their jobs differ at most in the rate.
-    A seed that has diverged, or met the job's target, stays as it was then.
+    Several seeds take their steps together, so their jobs may differ only in the learning rate.
     """
-    job, group, step = jobs[0], list(group), group[0].step
-    first = job.recipe.stages[0]
-    budget = round(_WATCHED_SHARE * first.batch_size * first.steps / LOGS_PER_STAGE)
-    watchers = [Watcher(task, seed.seed, budget) for seed, task in zip(group, tasks, strict=True)]
-    while step < job.recipe.steps and not all(seed.ended_early for seed in group):
-        origin, stage = job.recipe.stage_at(step)
-        end, interval = origin + stage.steps, math.ceil(stage.steps / LOGS_PER_STAGE)
-        if optimizer := job.optimizer(stage):
-            stages = [own.recipe.stage_at(step)[1] for own in jobs]
-            advance = FirstOrder(stages, optimizer, origin, group, tasks, devices)
-        else:
-            advance = SecondOrder(stage, origin, group[0].seed, tasks[0])
-        allowance = 1
-        while step < end and not all(seed.ended_early for seed in group):
-            last_log = step - (step - origin) % interval
-            next_log = min(last_log + interval, end)
-            stop, began = min(step + allowance, next_log), time.perf_counter()
-            states = advance([seed.state for seed in group], step, stop)
-            pace = (stop - step) / (time.perf_counter() - began)
-            allowance, step = max(1, int(SPAN_SECONDS * pace)), stop
-            for index, (seed, state, task) in enumerate(zip(group, states, tasks, strict=True)):
-                if seed.ended_early:
+    job = pending[0].job
+    recipe = job.config.recipe
+
+    # Initialise. A model that can look ahead is not worth training.
+    group = list[Progress]()
+    with steppers.compiling:
+        tasks = {seed: job.build_task(seed) for seed in {x.seed for x in pending}}
+        for own_job, seed, progress in pending:
+            progress = progress or start(own_job, seed, own_job.build_model(seed, tasks[seed]))
+            model, is_new = progress.state.model, progress.step == 0
+            if is_new and (refusal := results.refusal(model, tasks[seed], seed)):
+                report(replace(progress, result=refusal))
+            else:
+                group.append(progress)
+    if not group:
+        return
+    validators = {seed: Validator(job.config, task, seed) for seed, task in tasks.items()}
+
+    # Train. A seed that has diverged, or met `stop_at`, stays as it was then.
+    step = group[0].step
+    while step < recipe.steps and not all(x.ended_early for x in group):
+        origin, stage = recipe.stage_at(step)
+        end, log_interval = origin + stage.steps, math.ceil(stage.steps / LOGS_PER_STAGE)
+        advance, span = _stepper(group, tasks, step, devices), 1
+        while step < end and not all(x.ended_early for x in group):
+            last_log = step - (step - origin) % log_interval
+            next_log = min(last_log + log_interval, end)
+            stop, began = min(step + span, next_log), time.perf_counter()
+            states = advance([x.state for x in group], step, stop)
+            speed = (stop - step) / (time.perf_counter() - began)
+            step, span = stop, max(1, int(SPAN_SECONDS * speed))
+            for index, (now, state) in enumerate(zip(group, states, strict=True)):
+                if now.ended_early:
                     continue
-                seed = replace(seed, step=step, state=state, pace=pace)
-                if step == next_log and not seed.diverged_at:
-                    seed = _log(seed, step - last_log)
-                if step == next_log and not seed.diverged_at:
-                    seed = _validate(job, seed, watchers[index])
-                    if stage.steps >= _COUNTED_STEPS:
-                        seed = _count_units(seed, task)
-                if step == end and not seed.diverged_at:
-                    seed = _end_stage(job, stage, seed, task)
-                group[index] = seed
-            yield list(group)
+                now = replace(now, step=step, state=state, steps_per_second=speed)
+                if step == next_log and not now.diverged_at:
+                    now = _log(now, step - last_log, stage, validators[now.seed])
+                if step == end and not now.diverged_at:
+                    now = _end_stage(now, stage, tasks[now.seed])
+                group[index] = now
+                report(now)
+
+    # Score.
+    for now in group:
+        report(_score(now, tasks[now.seed], report))
 
 
-def _log(seed: Progress, steps: int) -> Progress:
-    model, tally = seed.state.model, seed.state.tally
-    weights = jax.tree.leaves(eqx.filter(model, eqx.is_inexact_array))
+def start(job: Job, seed: int, model: SequenceModel) -> Progress:
+    """A seed at step 0."""
+    return Progress(job, seed, 0, fresh_state(model, job.optimizer(job.config.recipe.stages[0])))
+
+
+def _stepper(
+    group: Sequence[Progress], tasks: dict[int, Task], step: int, devices: Sequence[Any]
+) -> steppers.Stepper:
+    first = group[0]
+    origin, stage = first.job.config.recipe.stage_at(step)
+    optimizer = first.job.optimizer(stage)
+    if optimizer is None:
+        return steppers.second_order(origin, stage, first.seed, tasks[first.seed])
+    return steppers.first_order(
+        optimizer,
+        origin,
+        stages=[x.job.config.recipe.stage_at(step)[1] for x in group],
+        seeds=[x.seed for x in group],
+        states=[x.state for x in group],
+        tasks=[tasks[x.seed] for x in group],
+        devices=devices,
+    )
+
+
+def _log(now: Progress, steps: int, stage: Stage, validator: Validator) -> Progress:
+    """Add a row to the metrics, keep the best weights, and see whether `stop_at` is met."""
+    model, tally, task = now.state.model, now.state.tally, validator.task
     steps -= int(np.asarray(tally.unscored))
     loss = float(np.asarray(tally.loss_sum)) / steps if steps else None
-    row = {"seed": seed.seed, "step": seed.step, "loss": loss}
+    row = {"seed": now.seed, "step": now.step, "loss": loss}
+    tally = tally._replace(loss_sum=np.zeros((), np.float32), unscored=np.zeros((), np.int32))
+    weights = jax.tree.leaves(eqx.filter(model, eqx.is_inexact_array))
     if not all(np.isfinite(np.asarray(weight)).all() for weight in weights):
-        tally = tally._replace(diverged_at=np.asarray(seed.step, np.int32))
-    elif (radius := spectral_radius(model)) is not None:
+        tally = tally._replace(diverged_at=np.asarray(now.step, np.int32))
+        return replace(now, state=now.state._replace(tally=tally), history=(*now.history, row))
+
+    if (radius := spectral_radius(model)) is not None:
         row["spectral_radius"] = radius
-    state = seed.state._replace(
-        tally=tally._replace(loss_sum=np.zeros((), np.float32), unscored=np.zeros((), np.int32))
-    )
-    return replace(seed, state=state, history=(*seed.history, row))
+    scores = validator.scores(model)
+    for name, value in scores.items():
+        if not name.endswith("_stderr"):
+            row[f"validation_{name}"] = value if math.isfinite(value) else None
+    if stage.steps >= _COUNTED_STEPS and isinstance(model, Prunable):
+        counts = model.live_units(_next_inputs(now, task), _LIVE_SHARE)
+        row |= {f"live_{kind}_units": count for kind, count in counts.items()}
+
+    stopped, best = validator.meets_target(model, scores), now.best
+    if is_finite(task) and (stopped or scores["loss"] < (best.loss if best else math.inf)):
+        best = Best(now.step, scores["loss"], model)
+    state = now.state._replace(tally=tally)
+    return replace(now, state=state, history=(*now.history, row), best=best, stopped=stopped)
 
 
-def _validate(job: Job, seed: Progress, watcher: Watcher) -> Progress:
-    """Add validation scores to the last row, and act on them."""
-    model, best = seed.state.model, seed.best
-    scores = watcher.scores(model)
-    stopped = bool(job.stop_at and watcher.confirms(job.stop_at, model, scores))
-    if is_finite(watcher.task) and (stopped or scores["loss"] < (best.loss if best else math.inf)):
-        best = Best(seed.step, scores["loss"], model)
-    history = (*seed.history[:-1], seed.history[-1] | as_row(scores))
-    return replace(seed, history=history, best=best, stopped=stopped)
-
-
-def _next_inputs(seed: Progress, task: Task) -> Float[Array, "batch time in"]:
-    """The examples of the next step: pruning sees nothing that training does not."""
-    key = jax.random.fold_in(key_for(seed.seed, "training"), seed.step)
-    return eqx.filter_jit(draw)(task, key, max(2, min(128, 8192 // sequence_length(task)))).inputs
-
-
-def _count_units(seed: Progress, task: Task) -> Progress:
-    if not isinstance(model := seed.state.model, Prunable):
-        return seed
-    counts = model.live_units(_next_inputs(seed, task), _LIVE_SHARE)
-    row = seed.history[-1] | {f"live_{kind}_units": count for kind, count in counts.items()}
-    return replace(seed, history=(*seed.history[:-1], row))
-
-
-def _end_stage(job: Job, stage: Stage, seed: Progress, task: Task) -> Progress:
-    model = seed.state.model
+def _end_stage(now: Progress, stage: Stage, task: Task) -> Progress:
+    """Shrink the model if the stage says so, and give the next stage's optimiser its state."""
+    model, recipe = now.state.model, now.job.config.recipe
     if stage.shrink and isinstance(model, Shrinkable):
-        model = model.shrink(_next_inputs(seed, task), stage.shrink)
-    elif seed.step == job.recipe.steps:
-        return seed
-    following = job.optimizer(job.recipe.stage_at(seed.step)[1])
-    return replace(seed, state=fresh_state(model, following, seed.state.tally))
+        model = model.shrink(_next_inputs(now, task), stage.shrink)
+    elif now.step == recipe.steps:
+        return now
+    optimizer = now.job.optimizer(recipe.stage_at(now.step)[1])
+    return replace(now, state=fresh_state(model, optimizer, now.state.tally))
+
+
+def _next_inputs(now: Progress, task: Task) -> Float[Array, "batch time in"]:
+    """The examples of the next step, so that pruning sees nothing that training does not."""
+    key = jax.random.fold_in(key_for(now.seed, "training"), now.step)
+    size = max(2, min(128, 8192 // sequence_length(task)))
+    return with_rows(task, eqx.filter_jit(draw)(task, key, size)).inputs
+
+
+def _score(now: Progress, task: Task, report: Callable[[Progress], None]) -> Progress:
+    config, model = now.job.config, on_device(now.final_model)
+    now = replace(now, steps_per_second=None)
+    if now.diverged_at:
+        result = results.divergence(config, model, task, now.seed, now.diverged_at)
+        return replace(now, result=result)
+    result, by_position = results.assess(
+        config, model, task, now.seed, now.step, lambda share: report(replace(now, scored=share))
+    )
+    if result.status == "done" and now.best:
+        result = replace(result, best_step=now.best.step)
+    return replace(now, result=result, by_position=by_position)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, Real
 from zoo.errors import ShapeError
 from zoo.hooks import Caching, parts
 from zoo.model import SequenceModel, as_inputs, has_dropout, outputs_at, with_dropout
-from zoo.task import Example, Predictor, Task, max_scored, scored_suffix, with_rows
+from zoo.task import Example, Predictor, Task, with_rows
 
 Sums: TypeAlias = tuple[dict[str, Float[Array, "*batch"]], Float[Array, "*batch"]]
 """Each metric's weighted sum over a sequence, and the sum of the weights."""
@@ -24,7 +24,7 @@ def predict(
     That does not suit a cache, which only a whole sequence may outgrow, or one mask of dropout.
     """
     length, state = len(inputs), model.init_state()
-    suffix = min(scored_suffix(task) or length, length)
+    suffix = min(task.scored_suffix or length, length)
     if suffix < length and (parts(model, Caching) or has_dropout(model)):
         return outputs_at(model, inputs, jnp.arange(length - suffix, length), task.in_size)
     xs = jnp.asarray(as_inputs(model, inputs, task.in_size))
@@ -53,7 +53,7 @@ def position_metrics(
 def model_sums(
     model: SequenceModel, task: Task, batch: Example, key: PRNGKeyArray | None = None
 ) -> Sums:
-    """For each sequence. With a key, the model runs as in training, with its dropout."""
+    """The sums of each sequence. With a key, the model runs as in training, with its dropout."""
 
     def one(example: Example, key: PRNGKeyArray | None) -> Sums:
         own = model if key is None else with_dropout(model, key)
@@ -68,7 +68,7 @@ def model_sums(
 
 
 def baseline_sums(baseline: Predictor, task: Task, batch: Example) -> Sums:
-    """The same for a function of a whole sequence of rows."""
+    """The same for a baseline, which reads a whole sequence of vectors."""
 
     def one(example: Example) -> Sums:
         outputs = baseline(with_rows(task, example).inputs)
@@ -88,15 +88,15 @@ def batch_loss(
 
 
 def _positions(task: Task, example: Example) -> Int[Array, " scored"] | None:
-    """As many as may be scored, those that are first, if that is fewer than `predict` gives."""
-    count = max_scored(task)
-    if count is None or count >= (scored_suffix(task) or len(example.weights)):
+    """`max_scored` positions, the scored ones first; `None` if `predict` gives no more than that."""
+    count = task.max_scored
+    if count is None or count >= (task.scored_suffix or len(example.weights)):
         return None
     return jax.lax.top_k((example.weights != 0).astype(jnp.float32), count)[1]
 
 
 def _at(example: Example, positions: Int[Array, " scored"]) -> Example:
-    """The example at these positions, with no loss to show if a scored one is not among them."""
+    """The example at these positions, with NaN weights if a scored one is not among them."""
     whole = jnp.count_nonzero(example.weights) <= len(positions)
     weights = jnp.where(whole, example.weights[positions], jnp.nan)
     return Example(example.inputs[positions], example.targets[positions], weights)

@@ -1,113 +1,136 @@
-"""What training and evaluation return."""
+"""A trained model's result: its scores, unless they would be false."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from pathlib import Path
-from typing import Any
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
-from zoo.model import SequenceModel
+import jax
+import numpy as np
 
+from zoo.config import Config, Recipe
+from zoo.model import SequenceModel, parameter_count
+from zoo.runs.schema import ByPosition, SeedResult
+from zoo.task import Example, Task, is_finite, sequence_length
+from zoo.training.batches import draw, held_out, key_for, training_examples
+from zoo.training.causality import looks_ahead, unsaturated
+from zoo.training.compiling import run_once
+from zoo.training.examples import BadExample, count_fault, value_fault
+from zoo.training.scoring import by_position, held_out_size, score
 
-@dataclass(frozen=True)
-class SeedResult:
-    """One seed. Scores map each metric to its mean, and `NAME_stderr` to its standard error.
+_LOOKS_AHEAD = (
+    "the model is not causal: at length {length}, an output depends on a later input{when}. "
+    "Look for a shift, a mask or a sum over time that reaches forward."
+)
 
-    Attributes:
-        status: `done`; `diverged`; `invalid` for a model that looks ahead; or `unfinished` for a
-            run evaluated before its end.
-        step: The steps taken; for a seed that diverged, the step at which it did.
-        eval: Scores on held-out sequences; the loss is `None` if it diverged or is invalid.
-        baselines: Each baseline's scores on those same sequences.
-        validation: Scores on other held-out sequences, for choosing among runs.
-        parameters: The size of the final model.
-        model: The final model; `None` if it has no score.
-        best_step: On a finite task, the step whose weights did best on validation data. Those
-            are the final model.
-        error: What is wrong with this result, where more is known than the status says.
-        repeated: On a generated task, the share of held-out sequences that training also drew.
-    """
-
-    seed: int
-    status: str
-    step: int
-    eval: dict[str, Any]
-    baselines: dict[str, dict[str, float]]
-    validation: dict[str, float]
-    parameters: int
-    model: SequenceModel | None = field(default=None, repr=False, compare=False)
-    error: str | None = None
-    best_step: int | None = None
-    repeated: float | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "model"}
+# While no repeat has shown, the search for them ends once a share of 1% would have shown three
+# times, or after so many sequences.
+_ENOUGH, _MOST_IN_VAIN = 300, 2**17
 
 
-@dataclass(frozen=True)
-class Result:
-    """A run: what `--json` prints, plus the models.
-
-    Attributes:
-        pattern: The model's layers, if it has a pattern.
-        lr: The peak learning rate, unless the optimiser has its own.
-        trials: Under `lr="auto"`, each rate tried: its `lr`, `run_dir` and `seeds`.
-        curve: From `evaluate`, each setting scored: its `options`, `seeds` and `state_size`, and
-            `by_position` for a task that has a `position_label`. `seeds` above is then that of
-            the first.
-        kernels: The version of each plugin whose kernels it last trained with, by name.
-    """
-
-    model: str
-    task: str
-    recipe: str
-    method: str
-    run_dir: Path
-    steps: int
-    seconds: float
-    seeds: list[SeedResult]
-    pattern: str | None = None
-    lr: float | None = None
-    trials: list[dict[str, Any]] | None = None
-    curve: list[dict[str, Any]] | None = None
-    kernels: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def points(self) -> list[dict[str, Any]]:
-        """The `options` and `seeds` of each setting scored, as JSON. Training scores one."""
-        return self.curve or [{"options": {}, "seeds": [seed.to_json() for seed in self.seeds]}]
-
-    def to_json(self) -> dict[str, Any]:
-        seeds = [seed.to_json() for seed in self.seeds]
-        return vars(self) | {"run_dir": str(self.run_dir), "seeds": seeds}
-
-
-@dataclass(frozen=True)
-class Status:
-    """What a `progress` callback hears, about once a second and once before the first step.
-
-    `done` and `total` count the steps of all seeds; `step` and `loss` are those of `seed`.
-    While that seed is being scored, `scored` is the share of that which is done.
-    `validation` holds its latest validation scores, and `lr` the rate that a search is trying.
-    Before the first step, `summary` says what the task has read of a user's data.
-    """
-
-    run_dir: Path
-    done: int
-    total: int
-    seed: int | None = None
-    step: int = 0
-    loss: float | None = None
-    scored: float | None = None
-    validation: dict[str, float | None] = field(default_factory=dict)
-    lr: float | None = None
-    summary: str | None = None
-
-
-def failure(seed: Mapping[str, Any]) -> str | None:
-    """Why a seed, as JSON, has no score, if it has none."""
-    if seed["status"] == "invalid":
-        return f"seed {seed['seed']} has no score: {seed['error']}"
-    if seed["status"] != "diverged":
+def refusal(model: SequenceModel, task: Task, seed: int) -> SeedResult | None:
+    """The result of an untrained model that can look ahead, or `None` if it cannot."""
+    if not looks_ahead(unsaturated(model), task, _probe(task, seed)):
         return None
-    cause = f": {seed['error']}" if seed.get("error") else "."
-    return f"seed {seed['seed']} diverged at step {seed['step']}{cause}"
+    error = _LOOKS_AHEAD.format(length=sequence_length(task), when="")
+    return _unscored(seed, "invalid", 0, model, error)
+
+
+def divergence(
+    config: Config, model: SequenceModel, task: Task, seed: int, step: int
+) -> SeedResult:
+    """The result of a seed that diverged at this step, with the cause if that lies in the data."""
+    key = jax.random.fold_in(key_for(seed, "training"), step - 1)
+    batch = run_once(draw)(task, key, config.recipe.stage_at(step - 1)[1].batch_size)
+    fault = value_fault(task, batch) or count_fault(task, batch)
+    return _unscored(seed, "diverged", step, model, fault and str(BadExample(fault)))
+
+
+def assess(
+    config: Config,
+    model: SequenceModel,
+    task: Task,
+    seed: int,
+    step: int,
+    progress: Callable[[float], None],
+    trained_on: Task | None = None,
+) -> tuple[SeedResult, ByPosition | None]:
+    """Score a model on held-out and on validation data, and the baselines on the first.
+
+    Args:
+        step: How many steps the model has trained.
+        progress: Called with the share of the scoring that is done.
+        trained_on: The task as it was in training, if `task` has other options.
+    """
+    length, size = sequence_length(task), config.eval_size
+    if looks_ahead(model, task, _probe(task, seed), seed=1):
+        error = _LOOKS_AHEAD.format(length=length, when=" after training")
+        return _unscored(seed, "invalid", step, model, error), None
+
+    key, seen = key_for(seed, "evaluation"), list[int]()
+    try:
+        scores, baselines = score(
+            model,
+            task,
+            key,
+            positions=size,
+            progress=lambda share: progress(share / 2),
+            watch=lambda batch: seen.extend(map(hash, sequences(batch))),
+        )
+        validation, _ = score(
+            model,
+            task,
+            key_for(seed, "validation"),
+            split="validation",
+            positions=size,
+            with_baselines=False,
+            progress=lambda share: progress((1 + share) / 2),
+        )
+    except BadExample as fault:
+        return _unscored(seed, "diverged", step, model, str(fault)), None
+    if not (math.isfinite(scores["loss"]) and math.isfinite(validation["loss"])):
+        error = f"the model's outputs are not finite on held-out sequences of length {length}."
+        return _unscored(seed, "diverged", step, model, error), None
+    parameters = parameter_count(model)
+    result = SeedResult(seed, "done", step, scores, baselines, validation, parameters, model)
+    if not is_finite(task):
+        repeated = repeated_share(seen, trained_on or task, seed, config.recipe, step)
+        result = replace(result, repeated=repeated)
+    return result, by_position(model, task, key, size)
+
+
+def sequences(batch: Example) -> Iterator[bytes]:
+    """The inputs of each sequence that is scored, up to its last scored position."""
+    scored = np.asarray(batch.weights) != 0
+    ends = scored.shape[1] - scored[:, ::-1].argmax(1)
+    for inputs, end, counts in zip(np.asarray(batch.inputs), ends, scored.any(1), strict=True):
+        if counts:
+            yield inputs[:end].tobytes()
+
+
+def repeated_share(
+    held_out: Iterable[int], task: Task, seed: int, recipe: Recipe, steps: int
+) -> float:
+    """The share of these sequences, given by their `hash`, that the seed's first steps drew.
+
+    The training data is drawn again, and is never kept.
+    """
+    unseen = Counter(held_out)
+    total, repeats, drawn = unseen.total(), 0, 0
+    for batch, done in training_examples(task, seed, recipe, steps):
+        repeats += sum(unseen.pop(hash(sequence), 0) for sequence in sequences(batch))
+        drawn += len(batch.weights)
+        if not unseen or (not repeats and (total * done >= _ENOUGH or drawn >= _MOST_IN_VAIN)):
+            break
+    return repeats / total
+
+
+def _unscored(
+    seed: int, status: str, step: int, model: SequenceModel, error: str | None
+) -> SeedResult:
+    return SeedResult(seed, status, step, {"loss": None}, {}, {}, parameter_count(model), error=error)
+
+
+def _probe(task: Task, seed: int) -> Example:
+    """A batch of the shape for which scoring is compiled."""
+    return next(held_out(task, key_for(seed, "validation"), "validation", held_out_size(task)))

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from zoo.model import SequenceModel
-from zoo.task import Example, Objective, Split, Task, baselines, with_rows
+from zoo.runs.schema import ByPosition
+from zoo.task import Example, Objective, Split, Task, with_rows
 from zoo.training.batches import held_out
 from zoo.training.compiling import run_often
 from zoo.training.examples import BadExample, count_fault, value_fault
@@ -30,7 +31,7 @@ _model_sums = run_often(model_sums)
 
 @run_often
 def _baseline_sums(task: Task, batch: Example) -> list[Sums]:
-    return [baseline_sums(baseline, task, batch) for baseline in baselines(task).values()]
+    return [baseline_sums(baseline, task, batch) for baseline in task.baselines().values()]
 
 
 def held_out_size(task: Task, positions: int | None = None) -> int:
@@ -83,7 +84,7 @@ def score_batches(
         parts.append(jax.device_get([_model_sums(model, task, batch), *others]))
     sums = jax.tree.map(lambda *xs: np.concatenate(xs, dtype=np.float64), *parts)
     own, *others = (_summarise(task.objective, *entry) for entry in sums)
-    return own, dict(zip(baselines(task), others, strict=True)) if others else {}
+    return own, dict(zip(task.baselines(), others, strict=True)) if others else {}
 
 
 def sequence_losses(model: SequenceModel, task: Task, batch: Example) -> np.ndarray:
@@ -93,9 +94,9 @@ def sequence_losses(model: SequenceModel, task: Task, batch: Example) -> np.ndar
 
 def by_position(
     model: SequenceModel, task: Task, key: PRNGKeyArray, positions: int | None = None
-) -> dict[str, Any] | None:
+) -> ByPosition | None:
     """The mean loss and any accuracy at each scored position, if the task has a label for those."""
-    if not (label := task.position_label):
+    if not task.position_label:
         return None
     batches = held_out(task, key, "test", held_out_size(task, positions))
     parts = jax.device_get([_position_sums(model, task, batch) for batch in batches])
@@ -103,9 +104,8 @@ def by_position(
         {name: (x[weights > 0] / weights[weights > 0]).tolist() for name, x in sums.items()}
         for sums, weights in jax.tree.map(lambda *xs: np.sum(xs, axis=0), *parts)
     )
-    losses = {name: curves["loss"] for name, curves in zip(baselines(task), others, strict=True)}
-    accuracy = {"accuracy": own["accuracy"]} if "accuracy" in own else {}
-    return {"label": label, "model": own["loss"], "baselines": losses} | accuracy
+    losses = {name: curves["loss"] for name, curves in zip(task.baselines(), others, strict=True)}
+    return ByPosition(task.position_label, own["loss"], losses, own.get("accuracy"))
 
 
 @run_often
@@ -114,7 +114,7 @@ def _position_sums(model: SequenceModel, task: Task, batch: Example) -> list[Sum
         each = jax.vmap(lambda example: position_metrics(task, predictor(example.inputs), example))
         return jax.tree.map(lambda x: x.sum(0), each(with_rows(task, batch)))
 
-    return [sums(predictor) for predictor in (model, *baselines(task).values())]
+    return [sums(predictor) for predictor in (model, *task.baselines().values())]
 
 
 def _summarise(objective: Objective, sums: dict[str, np.ndarray], weights: np.ndarray) -> Scores:

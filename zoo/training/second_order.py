@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from zoo.model import SequenceModel, recurrent_mask, trainable
-from zoo.task import Example, Task
+from zoo.task import Example, Task, with_rows
 from zoo.training.batches import draw
 from zoo.training.losses import predict
 
@@ -19,7 +19,7 @@ MAX_PARAMETERS, MAX_JACOBIAN = 4000, 2**26
 """An exact step is cubic in the parameters and holds the whole Jacobian. A larger fit takes its
 steps by conjugate gradients."""
 
-_ITERATIONS, _PROBES = 50, 8
+_ITERATIONS, _PROBES, _ATTEMPTS = 50, 8, 12
 
 INITIAL_DAMPING = 1e-6
 
@@ -27,7 +27,7 @@ _ROUNDING = 2e-13
 """A loss of this share of the targets' mean square is float32's rounding, and needs no step."""
 
 
-class Outcome(NamedTuple):
+class Step(NamedTuple):
     """The model after a step, the next damping, and the batch's loss before the step."""
 
     model: SequenceModel
@@ -116,9 +116,9 @@ def _iterative(residuals: np.ndarray, vector: np.ndarray, *fit: Any) -> _Equatio
 
 def levenberg_marquardt_step(
     model: SequenceModel, task: Task, key: PRNGKeyArray, size: int, damping: float, penalty: float
-) -> Outcome:
+) -> Step:
     """One damped Gauss-Newton step on `size` fresh sequences, kept only if it lowers their loss."""
-    batch = eqx.filter_jit(draw)(task, key, size)
+    batch = with_rows(task, eqx.filter_jit(draw)(task, key, size))
     with jax.enable_x64(True):
         wide, batch = _cast((model, batch), np.float64)
         params, fixed = eqx.partition(wide, trainable(wide))
@@ -135,7 +135,7 @@ def levenberg_marquardt_step(
         residuals = np.asarray(_residuals(vector, wide, task, batch))
         loss, scale = float(0.5 * residuals @ residuals), np.nanmean(np.square(batch.targets))
         if loss < _ROUNDING * scale:
-            return Outcome(model, damping, loss)
+            return Step(model, damping, loss)
         small = len(vector) <= MAX_PARAMETERS and len(vector) * len(residuals) <= MAX_JACOBIAN
         equations = (_exact if small else _iterative)(residuals, vector, wide, task, batch)
         gradient = equations.gradient + pull * vector
@@ -145,14 +145,14 @@ def levenberg_marquardt_step(
         charged = pull + 0.01 * before * recurrent
         diagonal = equations.diagonal + charged
         units = np.where(recurrent, diagonal, np.median(diagonal))
-        for _ in range(12 * np.isfinite(diagonal).all()):
+        for _ in range(_ATTEMPTS if np.isfinite(diagonal).all() else 0):
             change = equations.solve(charged + damping * units, gradient)
             if cost(vector - change) < before:
                 vector, damping = vector - change, max(damping / 5, 1e-14)
                 break
             damping = min(damping * 4, 1e4)
         moved = _cast(eqx.combine(unravel(jnp.asarray(vector)), fixed), np.float32)
-    return Outcome(moved, damping, loss)
+    return Step(moved, damping, loss)
 
 
 def _cast(tree: Any, dtype: type) -> Any:

@@ -1,4 +1,4 @@
-"""Finding a job's faults before its run exists."""
+"""The checks before a run: shapes, memory, the task's examples, and weights without a gradient."""
 
 import warnings
 from collections.abc import Iterable
@@ -13,27 +13,25 @@ from jaxtyping import PRNGKeyArray
 
 from zoo.errors import Attributed, ZooError, suggest
 from zoo.model import SequenceModel, parameter_count, recurrent_mask, state_size, trainable
-from zoo.recipe import SECOND_ORDER
+from zoo.config import SECOND_ORDER
 from zoo.registry import OURS
-from zoo.registry.pattern import patterns
 from zoo.task import (
     Example,
     SquaredError,
     Task,
-    baselines,
     is_finite,
-    sampler,
     validate_example,
     with_rows,
 )
-from zoo.training.batches import draw_compact, fresh_batches, held_out, key_for
+from zoo.training.batches import draw, fresh_batches, held_out, key_for
 from zoo.training.building import blame, size_in_bytes
 from zoo.training.compiling import run_once
 from zoo.training.examples import count_fault, value_fault
-from zoo.training.job import Footprint, Job
+from zoo.runs.schema import Footprint
+from zoo.training.fingerprint import map_weights
+from zoo.training.job import Job
 from zoo.training.losses import batch_loss, model_sums
-from zoo.training.steps import training_loss
-from zoo.training.update import Schedule, apply_update, init_optimizer
+from zoo.training.step import apply_update, hyperparameters, training_loss
 
 _CHECKED_BATCHES, _SEARCHED_BATCHES = 5, 400
 
@@ -41,10 +39,10 @@ _CHECKED_BATCHES, _SEARCHED_BATCHES = 5, 400
 def check_shapes(
     job: Job, memory: int, batch_size: int | None = None, device: Any = None
 ) -> Footprint:
-    """Trace a training step on shapes alone, and measure it."""
-    model, task = job.outline()
+    """Trace a training step on shapes alone, and refuse one that needs more than `memory` bytes."""
+    model, task, target = job.model_outline, job.task_outline, job.config.stop_at
     key = jax.eval_shape(lambda: jax.random.key(0))
-    batch_size = batch_size or max(stage.batch_size for stage in job.recipe.stages)
+    batch_size = batch_size or max(stage.batch_size for stage in job.config.recipe.stages)
     with blame(str(job.model)):
         needed = bytes_to_train(model) + size_in_bytes(task)
     require_room(needed, memory)
@@ -55,41 +53,30 @@ def check_shapes(
         with blame(f"{job.model} on {job.task}"):
             kept = eqx.filter_eval_shape(_try_gradient, model, task, key, batch_size)
             carried = state_size(model, example.weights.shape[0])
-        require_room(needed := needed + size_in_bytes(kept), memory)
+        needed += size_in_bytes(kept)
+        require_room(needed, memory)
         _check_weights(job, model)
         _check_optimizers(job, model)
-        if job.stop_at:
+        if target:
             sums, _ = eqx.filter_eval_shape(
-                lambda m, t, k: model_sums(m, t, draw_compact(t, k, 2)), model, task, key
+                lambda model, task, key: model_sums(model, task, draw(task, key, 2)), model, task, key
             )
             known = [*sums, *task.objective.throughout()]
-            if (metric := job.stop_at.metric) not in known:
-                raise ZooError(
-                    f"{job.task} has no metric '{metric}' to stop at. {suggest(metric, known)}"
-                )
+            if target.metric not in known:
+                nearest = suggest(target.metric, known)
+                raise ZooError(f"{job.task} has no metric '{target.metric}' to stop at. {nearest}")
     return Footprint(task.in_size, task.out_size, parameter_count(model), carried, needed)
-
-
-def check_for_scoring(job: Job, trained: Footprint, memory: int) -> Footprint:
-    """As `check_shapes`, for a job whose task options differ from those of its trained models."""
-    found = check_shapes(job, memory, batch_size=2)
-    before, after = (trained.in_size, trained.out_size), (found.in_size, found.out_size)
-    if before != after:
-        raise ZooError(
-            f"these task options give input and output sizes {after}, but the model has {before}."
-        )
-    return found
 
 
 def check_values(job: Job, device: Any = None) -> None:
     """Refuse a task whose examples hold what cannot be learned from or scored."""
     with job.settings(device), blame(str(job.task)):
-        task = job.build_task(job.seeds[0])
-        batches = held_out(task, key_for(job.seeds[0], "validation"), "validation", 2**30)
+        task = job.build_task(job.config.seeds[0])
+        batches = held_out(task, key_for(job.config.seeds[0], "validation"), "validation", 2**30)
         if is_finite(task):  # What it trains on is other data than its splits.
-            _check_batches(task, fresh_batches(task, key_for(job.seeds[0], "training"), 2**30))
+            _check_batches(task, fresh_batches(task, key_for(job.config.seeds[0], "training"), 2**30))
         _check_batches(task, batches)
-    if is_finite(task) and job.eval_size:
+    if is_finite(task) and job.config.eval_size:
         warnings.warn(
             f"eval_size has no effect on {job.task}, whose test split is scored whole.",
             stacklevel=3,
@@ -111,13 +98,13 @@ def _check_batches(task: Task, batches: Iterable[Example]) -> None:
 
 def check_decay(job: Job) -> None:
     """Warn of each array that decay would shrink while no gradient holds it up."""
-    layers = [layer for pattern in patterns(job.model_options).values() for layer in pattern.layers]
-    if not job.recipe.decays or all(entry.package == OURS for entry in (job.model, *layers)):
+    plugins = (job.config.model, *job.config.model.layers)
+    if not job.config.recipe.decays or all(plugin.package == OURS for plugin in plugins):
         return
     with job.settings(), blame(f"{job.model} on {job.task}"):
-        task = job.build_task(job.seeds[0])
-        model = job.build_model(job.seeds[0], task)
-        size, key = job.recipe.stages[0].batch_size, key_for(job.seeds[0], "training")
+        task = job.build_task(job.config.seeds[0])
+        model = job.build_model(job.config.seeds[0], task)
+        size, key = job.config.recipe.stages[0].batch_size, key_for(job.config.seeds[0], "training")
         gradient = jax.device_get(run_once(_shaken_gradient)(model, task, key, size))
     pairs = zip(
         jax.tree.leaves_with_path(gradient), jax.tree.leaves(recurrent_mask(gradient)), strict=True
@@ -137,30 +124,31 @@ def check_decay(job: Job) -> None:
 
 def _shaken_gradient(model: SequenceModel, task: Task, key: PRNGKeyArray, size: int) -> Any:
     """With noise on every weight, so that one that starts at zero blocks no other's gradient."""
+    model = map_weights(lambda w: w + 0.01 * jnp.sin(1.0 + jnp.arange(w.size)).reshape(w.shape), model)
     params, fixed = eqx.partition(model, trainable(model))
-    params = jax.tree.map(
-        lambda w: w + 0.01 * jnp.sin(1.0 + jnp.arange(w.size)).reshape(w.shape), params
-    )
-    batch = draw_compact(task, key, size)
+    batch = draw(task, key, size)
     return jax.grad(lambda params: batch_loss(eqx.combine(params, fixed), task, batch))(params)
 
 
 def _try_examples(task: Task, key: PRNGKeyArray) -> Example:
-    validate_example(task, example := sampler(task)(key))
+    example = task.sample(key)
+    validate_example(task, example)
     for split in ("validation", "test") if is_finite(task) else ():
-        if not (isinstance(size := task.split_size(split), int) and size > 0):
+        size = task.split_size(split)
+        if not (isinstance(size, int) and size > 0):
             raise ZooError(f"split_size('{split}') must be a positive count, not {size}.")
         validate_example(task, task.split_example(split, jnp.zeros((), int)))
     inputs = with_rows(task, example).inputs
-    for name, baseline in baselines(task).items():
-        if (shape := baseline(inputs).shape) != (expected := (len(inputs), task.out_size)):
+    for name, baseline in task.baselines().items():
+        shape, expected = baseline(inputs).shape, (len(inputs), task.out_size)
+        if shape != expected:
             raise ZooError(f"baseline '{name}' must return shape {expected}, not {shape}.")
     return example
 
 
 def _try_gradient(model: SequenceModel, task: Task, key: PRNGKeyArray, batch_size: int) -> Any:
     """What the backward pass keeps."""
-    batch = draw_compact(task, key, batch_size)
+    batch = draw(task, key, batch_size)
     params, fixed = eqx.partition(model, trainable(model))
     _, backward = jax.vjp(lambda params: training_loss(params, fixed, task, batch, key), params)
     return jax.tree.leaves(backward), batch
@@ -179,19 +167,17 @@ def _check_weights(job: Job, model: SequenceModel) -> None:
 
 
 def _check_optimizers(job: Job, model: SequenceModel) -> None:
+    def update(optimizer: Any, stage: Any, params: Any) -> Any:
+        count = jnp.zeros((), int)
+        return apply_update(optimizer, stage, count, params, params, optimizer.init(params))
+
     params, objective = eqx.filter(model, trainable(model)), job.task_outline.objective
-    for stage in job.recipe.stages:
+    for stage in job.config.recipe.stages:
         if stage.optimizer == SECOND_ORDER and not isinstance(objective, SquaredError):
             raise ZooError(f"{SECOND_ORDER} needs a squared error, which {job.task} does not have.")
-        if entry := job.optimizers.get(stage.optimizer):
-            optimizer, schedule = job.optimizer(stage), Schedule.of(stage)
-
-            def update(params: Any, optimizer: Any = optimizer, schedule: Any = schedule) -> Any:
-                state = init_optimizer(optimizer, params)
-                return apply_update(optimizer, schedule, jnp.zeros((), int), params, params, state)
-
-            with blame(str(entry)):
-                eqx.filter_eval_shape(update, params)
+        if stage.optimizer in job.optimizers:
+            with blame(str(job.optimizers[stage.optimizer])):
+                eqx.filter_eval_shape(update, job.optimizer(stage), hyperparameters(stage), params)
 
 
 def bytes_to_train(model: SequenceModel) -> int:

@@ -1,0 +1,86 @@
+"""Spreading seeds over cores or devices, while the caller's thread stays free to save and stop."""
+
+import queue
+import threading
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
+from typing import Any
+
+from zoo import interrupts
+from zoo.errors import Interrupted, RunError, summarise
+from zoo.model import on_device
+from zoo.training.batches import held_out, key_for
+from zoo.training.devices import cores, vmaps_seeds
+from zoo.training.loop import Pending, Progress, train_seeds
+from zoo.training.scoring import score_batches
+
+_WORTH_PREPARING = 3
+"""Seconds of training left, from which an idle core compiles the scoring ahead."""
+
+
+def train_in_parallel(
+    pending: Sequence[Pending], devices: Sequence[Any], room: int
+) -> Generator[Progress, None, None]:
+    """Train and score seeds whose jobs differ at most in the learning rate, yielding their progress.
+
+    At most `room` seeds train at once. Closing the generator stops each after its current span.
+    """
+    # Networks that shrink differ in shape, and cannot be vmapped.
+    if vmaps_seeds(devices) and not pending[0].job.config.recipe.guided:
+        at_one_step = [list(seeds) for _, seeds in groupby(sorted(pending, key=_step), _step)]
+        work = [(x[i : i + room], devices) for x in at_one_step for i in range(0, len(x), room)]
+        threads = 1
+    else:
+        work = [([seed], [devices[i % len(devices)]]) for i, seed in enumerate(pending)]
+        threads = len(cores()) if devices[0].platform == "cpu" else len(devices)
+    news = queue.SimpleQueue[Progress | BaseException]()
+    closed = threading.Event()
+
+    def report(progress: Progress) -> None:
+        if closed.is_set():
+            raise Interrupted
+        news.put(progress)
+
+    def train(seeds: Sequence[Pending], devices: Sequence[Any]) -> None:
+        try:
+            with seeds[0].job.settings(devices[0]):
+                train_seeds(seeds, devices, report)
+        except BaseException as error:
+            news.put(error)
+
+    pool, remaining = ThreadPoolExecutor(min(threads, room)), len(pending)
+    idle_core = len(work) < min(threads, room)
+    try:
+        for seeds, own_devices in work:
+            pool.submit(train, seeds, own_devices)
+        while remaining:
+            interrupts.check()
+            try:
+                latest = news.get(timeout=0.1)
+            except queue.Empty:
+                continue
+            if isinstance(latest, BaseException):
+                raise RunError(f"training failed: {summarise(latest)}") from latest
+            if idle_core and latest.history:
+                idle_core = False
+                pool.submit(_compile_scoring, latest, devices[0])
+            if latest.result:
+                remaining -= 1
+            yield latest
+    finally:
+        closed.set()
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _compile_scoring(now: Progress, device: Any) -> None:
+    """Score one batch beside the baselines. Any fault shows again when the seed is scored."""
+    if now.job.config.recipe.steps - now.step > _WORTH_PREPARING * (now.steps_per_second or 0):
+        with now.job.settings(device):
+            task = now.job.build_task(now.seed)
+            batch = next(held_out(task, key_for(now.seed, "validation"), "test", 1))
+            score_batches(on_device(now.state.model), task, [batch], with_baselines=True)
+
+
+def _step(seed: Pending) -> int:
+    return seed.progress.step if seed.progress else 0

@@ -1,0 +1,228 @@
+"""The compiled part of training: draw a batch, take the gradient, update the weights."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
+
+from zoo.config import Stage
+from zoo.model import SequenceModel, parameter_count, recurrent_mask, trainable
+from zoo.task import Example, Task, sequence_length, with_rows
+from zoo.training.batches import draw
+from zoo.training.compiling import run_throughout
+from zoo.training.losses import batch_loss
+from zoo.training.optimizers import Optimizer
+from zoo.training.second_order import INITIAL_DAMPING
+
+Hyperparameters: TypeAlias = dict[str, Float[ArrayLike, ""]]
+"""A stage's numbers by name. As arrays they can change, or differ by seed, with no new compiling."""
+
+EXPLOSION = 1e9
+"""A loss this many times the first step's (or this many times 1) counts as divergence."""
+
+_SMALL_PARAMETERS, _SMALL_POSITIONS = 32_768, 1024
+
+
+class Tally(NamedTuple):
+    """What the steps tell the host about their losses."""
+
+    loss_sum: Float[ArrayLike, ""]
+    """Since the last log."""
+    first_loss: Float[ArrayLike, ""]
+    diverged_at: Int[ArrayLike, ""]
+    """The first step whose loss exploded or was not finite, or 0."""
+    unscored: Int[ArrayLike, ""]
+    """How many batches since the last log had no scored position."""
+
+    def add(
+        self,
+        loss: Float[ArrayLike, ""],
+        step: Int[ArrayLike, ""],
+        scored: Bool[ArrayLike, ""] = True,
+    ) -> "Tally":
+        """Count the loss met by the update after `step`."""
+        first = jnp.where(step == 0, loss, self.first_loss)
+        sound = jnp.isfinite(loss) & (EXPLOSION * jnp.maximum(first, 1) >= loss)
+        diverged_at = jnp.where(~sound & (self.diverged_at == 0), step + 1, self.diverged_at)
+        unscored = self.unscored + jnp.where(scored, 0, 1)
+        return Tally(self.loss_sum + loss, first, diverged_at, unscored)
+
+
+class TrainState(NamedTuple):
+    """All that changes as one seed trains."""
+
+    model: SequenceModel
+    optimizer: PyTree
+    """Optax's state, or the damping of Levenberg-Marquardt."""
+    tally: Tally
+
+
+class Span(NamedTuple):
+    """The steps from `start` up to `stop`, in a stage that began at `origin`."""
+
+    origin: Int[ArrayLike, ""]
+    start: Int[ArrayLike, ""]
+    stop: Int[ArrayLike, ""]
+
+
+def fresh_state(
+    model: SequenceModel, optimizer: Optimizer | None, tally: Tally | None = None
+) -> TrainState:
+    """The state in which a model enters a stage. `None` stands for Levenberg-Marquardt."""
+    if optimizer is None:
+        moments = np.asarray(INITIAL_DAMPING, np.float32)
+    else:
+        moments = eqx.filter_jit(Optimizer.init)(optimizer, eqx.filter(model, trainable(model)))
+    zero, none = np.zeros((), np.float32), np.zeros((), np.int32)
+    return TrainState(model, moments, tally or Tally(zero, zero, none, none))
+
+
+def hyperparameters(stage: Stage) -> Hyperparameters:
+    values = vars(stage) | {"final_penalty": stage.penalty_at_end, "clip": stage.clip or np.inf}
+    return {k: np.asarray(v, np.float32) for k, v in values.items() if isinstance(v, int | float)}
+
+
+def learning_rate(stage: Hyperparameters, count: Int[ArrayLike, ""]) -> Float[Array, ""]:
+    """For the update after `count` updates of the stage."""
+    # Optax's schedules need their lengths when they are traced, so they run on shares of those.
+    done, warmup = jnp.asarray(count, jnp.float32), jnp.asarray(stage["warmup"])
+    rise = (done + 1) / jnp.maximum(warmup * stage["steps"], 1)
+    fall = jnp.maximum(done / stage["steps"] - warmup, 0) / jnp.maximum(1 - warmup, 1e-9)
+    cosine: Any = optax.cosine_decay_schedule
+    return jnp.minimum(rise, 1) * cosine(stage["lr"], 1, alpha=stage["floor"])(fall)
+
+
+def penalty(stage: Hyperparameters, count: Int[ArrayLike, ""]) -> Float[Array, ""]:
+    """The L2 penalty after `count` updates of the stage."""
+    first, last = jnp.asarray(stage["penalty"]), jnp.asarray(stage["final_penalty"])
+    share = jnp.asarray(count, jnp.float32) / stage["steps"]
+    geometric = first * (last / jnp.maximum(first, 1e-30)) ** share
+    return jnp.where(jnp.minimum(first, last) == 0, first + share * (last - first), geometric)
+
+
+def apply_update(
+    optimizer: Optimizer,
+    stage: Hyperparameters,
+    count: Int[Array, ""],
+    params: PyTree,
+    grads: PyTree,
+    state: PyTree,
+) -> tuple[PyTree, PyTree]:
+    """The parameters and the optimiser's state after one update."""
+    lr, decay = learning_rate(stage, count), stage["weight_decay"]
+    coupled, decoupled = (decay, 0.0) if optimizer.coupled else (0.0, decay)
+
+    def decayed(tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda recurrent: not recurrent, recurrent_mask(tree))
+
+    # These have no state, so a checkpoint holds only that of the optimiser between them.
+    before = optax.chain(
+        optax.add_decayed_weights(penalty(stage, count) + coupled, decayed),
+        _clip_by_global_norm(stage["clip"]),
+    )
+    after = optax.chain(
+        optax.masked(optax.scale(stage["recurrent_lr"]), recurrent_mask),
+        optax.add_decayed_weights(-lr * decoupled, decayed),
+    )
+    grads, _ = before.update(grads, before.init(params), params)
+    updates, state = optimizer.at(lr).update(grads, state, params, count=count)
+    updates, _ = after.update(updates, after.init(params), params)
+    return optax.apply_updates(params, updates), state
+
+
+def _clip_by_global_norm(limit: Float[ArrayLike, ""]) -> optax.GradientTransformation:
+    """As Optax's, with one sum over all arrays, which is one kernel and not three for each."""
+
+    def clip(grads: PyTree, _params: PyTree) -> PyTree:
+        norm = jnp.linalg.norm(jnp.concatenate([g.ravel() for g in jax.tree.leaves(grads)]))
+        return optax.tree.scale(jnp.minimum(1, limit / (norm + 1e-30)), grads)
+
+    return optax.stateless(clip)
+
+
+def training_loss(
+    params: PyTree, fixed: PyTree, task: Task, batch: Example, key: PRNGKeyArray
+) -> Float[Array, ""]:
+    """The loss of the model made of these two parts. The checks and the step share its trace."""
+    arrays, rest = eqx.partition((fixed, task), eqx.is_array)
+    leaves, tree = jax.tree.flatten(rest)
+    return _loss(params, arrays, batch, key, tuple(leaves), tree)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _loss(
+    params: PyTree, arrays: PyTree, batch: Example, key: PRNGKeyArray, leaves: Any, tree: Any
+) -> Float[Array, ""]:
+    fixed, task = eqx.combine(arrays, tree.unflatten(leaves))
+    return batch_loss(eqx.combine(params, fixed), task, batch, key)
+
+
+def run_steps(
+    state: TrainState,
+    task: Task,
+    key: PRNGKeyArray,
+    span: Span,
+    stage: Hyperparameters,
+    optimizer: Optimizer,
+    batch_size: int,
+) -> TrainState:
+    """Train one seed over a span whose length need not be known when this is traced.
+
+    The data of a block of steps is drawn in one call. Blocks are aligned to step 0, so every step
+    computes the same bits however training is cut into spans. The loop over a block's steps has
+    bounds, not a `cond` that skips some: on a GPU that copies the whole state at every step.
+    """
+    params, fixed = eqx.partition(state.model, trainable(state.model))
+    # Ids count as one-hot vectors: a large vocabulary is slow to draw from.
+    example = eqx.filter_eval_shape(lambda key: with_rows(task, task.sample(key)), key)
+    values = batch_size * sum(leaf.size for leaf in jax.tree.leaves(example))
+    block = max(1, min(20, 2**18 // values))
+
+    def run_block(index: Array, carry: Any) -> Any:
+        steps = index * block + jnp.arange(block, dtype=index.dtype)
+        batches = jax.vmap(lambda n: draw(task, jax.random.fold_in(key, n), batch_size))(steps)
+
+        def take_step(step: Array, carry: Any) -> Any:
+            params, moments, tally = carry
+            batch = jax.tree.map(lambda x: x[step - steps[0]], batches)
+            # Past the indices that the step's examples take from its key.
+            dropout_key = jax.random.fold_in(jax.random.fold_in(key, step), 2**31 - 1)
+            loss, grads = jax.value_and_grad(training_loss)(params, fixed, task, batch, dropout_key)
+            count = step - span.origin
+            params, moments = apply_update(optimizer, stage, count, params, grads, moments)
+            return params, moments, tally.add(loss, step, batch.weights.any())
+
+        start, stop = jnp.maximum(span.start, steps[0]), jnp.minimum(span.stop, steps[0] + block)
+        return jax.lax.fori_loop(start, stop, take_step, carry)
+
+    first, last = jnp.floor_divide(span.start, block), jnp.floor_divide(span.stop - 1, block) + 1
+    carry = (params, state.optimizer, state.tally)
+    params, moments, tally = jax.lax.fori_loop(first, last, run_block, carry)
+    return TrainState(eqx.combine(params, fixed), moments, tally)
+
+
+def is_small(model: SequenceModel, task: Task, batch_size: int) -> bool:
+    """Whether the cost of a step lies in launching its kernels, more than in their arithmetic."""
+    positions = batch_size * sequence_length(task)
+    return parameter_count(model) <= _SMALL_PARAMETERS and positions <= _SMALL_POSITIONS
+
+
+@functools.cache
+def compiled_steps(platform: str, many: bool, small: bool) -> Callable[..., TrainState]:
+    """`run_steps`, jitted. With `many`, the state, key and stage have a leading axis of seeds.
+
+    The task is then a pair: its arrays that have that axis, and the rest, which the seeds share.
+    """
+
+    def one(state: TrainState, task: tuple[Task, Task], *others: Any) -> TrainState:
+        return run_steps(state, eqx.combine(*task), *others)
+
+    in_axes = (eqx.if_array(0), (0, None), 0, None, 0, None, None)
+    function = eqx.filter_vmap(one, in_axes=in_axes) if many else run_steps
+    return run_throughout(function, platform, small)

@@ -1,0 +1,105 @@
+"""Taking a span of steps on the devices, for seeds whose states come and go as host arrays."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from zoo.config import Stage
+from zoo.task import Task
+from zoo.training.batches import key_for
+from zoo.training.optimizers import Optimizer
+from zoo.training.second_order import levenberg_marquardt_step
+from zoo.training.step import Span, TrainState, compiled_steps, hyperparameters, is_small, penalty
+
+Stepper: TypeAlias = Callable[[Sequence[TrainState], int, int], list[TrainState]]
+"""From each seed's state, a first step and a last, to the states after those steps."""
+
+compiling = threading.Lock()
+"""Threads take turns at a first call, so that a function is traced and compiled once."""
+
+
+def first_order(
+    optimizer: Optimizer,
+    origin: int,
+    stages: Sequence[Stage],
+    seeds: Sequence[int],
+    states: Sequence[TrainState],
+    tasks: Sequence[Task],
+    devices: Sequence[Any],
+) -> Stepper:
+    """The compiled steps of a stage that began at `origin`. Several seeds are vmapped and sharded.
+
+    Each seed has its own stage, and those differ in nothing but the learning rate.
+    """
+    many, devices, batch_size = len(seeds) > 1, devices[: len(seeds)], stages[0].batch_size
+    task = _share_tasks(tasks, devices) if many else _stack(tasks, devices)
+    keys = _stack([key_for(seed, "training") for seed in seeds], devices)
+    numbers = _stack([hyperparameters(stage) for stage in stages], devices)
+    run = compiled_steps(devices[0].platform, many, is_small(states[0].model, tasks[0], batch_size))
+
+    def advance(states: Sequence[TrainState], start: int, stop: int) -> list[TrainState]:
+        span = Span(*(np.asarray(step, np.int32) for step in (origin, start, stop)))
+        # The call itself moves host arrays to one device several times faster than `device_put`.
+        state = _stack(states, devices) if many else states[0]
+        state = run(state, task, keys, span, numbers, optimizer, batch_size)
+        arrays, rest = eqx.partition(state, eqx.is_array)
+        arrays = jax.device_get(arrays)
+        if not many:
+            return [eqx.combine(arrays, rest)]
+        rows = (jax.tree.map(lambda x, i=i: x[i, ...], arrays) for i in range(len(seeds)))
+        return [eqx.combine(row, rest) for row in rows]
+
+    with compiling:
+        advance(states, 0, 0)
+    return advance
+
+
+def second_order(origin: int, stage: Stage, seed: int, task: Task) -> Stepper:
+    """Levenberg-Marquardt steps, for a single seed."""
+
+    def advance(states: Sequence[TrainState], start: int, stop: int) -> list[TrainState]:
+        ((model, damping, tally),) = states
+        for step in range(start, stop):
+            key = jax.random.fold_in(key_for(seed, "training"), step)
+            l2 = float(penalty(hyperparameters(stage), step - origin))
+            model, damping, loss = levenberg_marquardt_step(
+                model, task, key, stage.batch_size, float(damping), l2
+            )
+            damping, tally = np.asarray(damping, np.float32), tally.add(np.float32(loss), step)
+        return [TrainState(model, damping, jax.device_get(tally))]
+
+    return advance
+
+
+def _stack(trees: Sequence[Any], devices: Sequence[Any]) -> Any:
+    """One tree on the devices. The last seed is repeated until every device has as many."""
+    arrays = [eqx.filter(tree, eqx.is_array) for tree in trees]
+    if len(trees) == 1:
+        return eqx.combine(jax.device_put(arrays[0], devices[0]), trees[0])
+    arrays += arrays[-1:] * (-len(trees) % len(devices))
+    stacked = jax.tree.map(
+        lambda *xs: np.stack(xs) if isinstance(xs[0], np.ndarray) else jnp.stack(xs), *arrays
+    )
+    return eqx.combine(jax.device_put(stacked, _sharding(devices, "seeds")), trees[0])
+
+
+def _share_tasks(tasks: Sequence[Task], devices: Sequence[Any]) -> tuple[Any, Any]:
+    """The seeds' own arrays, stacked, and the rest, such as a data set that all of them hold."""
+
+    def is_own(first: Any, *others: Any) -> bool:
+        return eqx.is_array(first) and any(other is not first for other in others)
+
+    own = jax.tree.map(is_own, *tasks)
+    arrays, rest = eqx.partition(eqx.filter(tasks[0], own, inverse=True), eqx.is_array)
+    shared = eqx.combine(jax.device_put(arrays, _sharding(devices)), rest)
+    return _stack([eqx.filter(task, own) for task in tasks], devices), shared
+
+
+def _sharding(devices: Sequence[Any], *axes: str) -> NamedSharding:
+    return NamedSharding(Mesh(np.array(devices), ("seeds",)), PartitionSpec(*axes))
