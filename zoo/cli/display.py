@@ -47,7 +47,9 @@ def print_result(result: Result) -> None:
     print(f"{model} on {result.task}")
     print(f"recipe {result.method}, {result.steps:,} steps, {result.seconds:.1f} s\n")
     if result.trials:
-        _print_trials({x["lr"]: parse(list[SeedResult], x["seeds"]) for x in result.trials}, result.lr)
+        _print_trials(
+            {x["lr"]: parse(list[SeedResult], x["seeds"]) for x in result.trials}, result.lr
+        )
     settings, rows = scored_settings(result), []
     varied = list(settings[0].options) if len(settings) > 1 else []
     metrics = _metrics(seed.eval for setting in settings for seed in setting.seeds)
@@ -81,7 +83,9 @@ def _print_trials(trials: dict[float, list[SeedResult]], best: float | None) -> 
             values = (seed.validation[metric] for seed in done)
             row.append(f"{mean(math.nan if x is None else x for x in values):.4g}")
         if lr == best:
-            row.append("best, at the end of the range" if lr in (min(trials), max(trials)) else "best")
+            row.append(
+                "best, at the end of the range" if lr in (min(trials), max(trials)) else "best"
+            )
         rows.append(row)
     print_table(["lr", "seeds", "steps", *(f"validation {metric}" for metric in metrics), ""], rows)
     print()

@@ -46,7 +46,7 @@ def sweep(
     eval_size: Annotated[
         list[int] | None, Option(help="Scored positions in the held-out set.")
     ] = None,
-    kernels: flags.Kernels = None,
+    kernels: str | None = None,
     eval_options: Annotated[
         list[str] | None,
         Option("-e", "--eval-option", metavar="KEY=A,B,...", help="Also score under these."),

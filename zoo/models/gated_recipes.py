@@ -4,7 +4,7 @@ A penalty kills spare units, the network shrinks to the rest, and the penalty fa
 leaves no bias.
 """
 
-from zoo.recipe import SECOND_ORDER, Recipe, Stage
+from zoo.config import SECOND_ORDER, Recipe, Stage
 
 WIDTHS = ("hidden_size", "gate_size")
 """These are tuned for the architecture at any width, not for an ablation of it."""

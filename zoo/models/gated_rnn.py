@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from zoo._inputs import take_rows
+from zoo.config import Recipe, special_recipe
 from zoo.errors import ZooError, require_choice, require_positive
 from zoo.hooks import Gathering, Prunable, Selecting, Shrinkable
 from zoo.layers.backbone import Layout, preset, width_of
@@ -21,7 +22,6 @@ from zoo.layers.stack import GatedLayer, Stack
 from zoo.model import SequenceModel, State
 from zoo.models.gated_recipes import REGRESSION, STUDENT, WIDTHS
 from zoo.models.reduction import GatedWeights, collapse, merge_outputs, without_dead_units
-from zoo.recipe import Recipe, special_recipe
 
 OutputGate = Literal["none", "bilinear", "glu", "mlp", "side"]
 Recurrence = Literal["diagonal", "dense"]

@@ -5,8 +5,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from zoo.config import Recipe
 from zoo.errors import ZooError
-from zoo.recipe import Recipe
 from zoo.report.contrasts import (
     CODE_SETTINGS,
     RUN_SETTINGS,

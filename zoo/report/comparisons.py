@@ -15,6 +15,7 @@ from zoo.report.groups import (
     bucket,
     by_task,
     headline_metric,
+    is_number,
     spell,
     without_scored_curves,
 )
@@ -23,7 +24,6 @@ from zoo.report.marks import LABEL_WIDTH, Line, draw_baselines, draw_scores, tra
 from zoo.report.sheet import Sheet
 from zoo.report.style import COLOURS, GREY, MARKERS, Style, is_sparse, literal, styles
 from zoo.report.tables import recipes_of
-from zoo.runs.forms import is_number
 
 Measure = Callable[[Group], list[float]]
 

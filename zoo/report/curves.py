@@ -9,17 +9,16 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from zoo._validation import dump
 from zoo.errors import ZooError
-from zoo.recipe import Recipe
 from zoo.registry.values import split_pattern
-from zoo.report.groups import bucket, spell
+from zoo.report.groups import bucket, is_number, spell
 from zoo.report.labels import brief, model_name
 from zoo.report.marks import Line, draw_baselines, draw_scores, mean_baselines, training_marks
 from zoo.report.sheet import Sheet
 from zoo.report.style import COLOURS, DASHES, GREY, literal, render, save, styles
 from zoo.runs.directory import CURVE_FILE, POSITIONS_FILE, RunDirectory
 from zoo.runs.files import write_outputs
-from zoo.runs.forms import is_number
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -42,13 +41,12 @@ def label_steps(panel: Any) -> None:
 def save_curves(run: RunDirectory) -> None:
     """The learning curve, and loss against position where the run recorded that."""
     record = run.read()
-    layers = [layer["name"] for layer in record["model"].get("layers", ())]
-    model = model_name(record["model"]["name"], layers, bare=True)
-    recipe = Recipe.from_json(record["recipe"])
-    title = f"{model} on {model_name(record['task']['name'], ())}\nrecipe {recipe.label}"
-    if by_position := record["result"].get("by_position"):
-        save(_position_curve(by_position, title), run.path / POSITIONS_FILE)
-    figure = learning_curve(record["result"]["seeds"], run.read_metrics(), title)
+    model = model_name(record.model.name, [x.name for x in record.model.layers], bare=True)
+    title = f"{model} on {model_name(record.task.name, ())}\nrecipe {record.recipe.label}"
+    result = dump(record.result)
+    if result["by_position"]:
+        save(_position_curve(result["by_position"], title), run.path / POSITIONS_FILE)
+    figure = learning_curve(result["seeds"], run.read_metrics(), title)
     save(figure, run.path / CURVE_FILE)
 
 

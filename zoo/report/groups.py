@@ -7,7 +7,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, TypeVar
 
-from zoo.runs.forms import is_number
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)

@@ -8,10 +8,9 @@ from typing import Any
 
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from zoo.report.groups import bucket
+from zoo.report.groups import bucket, is_number
 from zoo.report.labels import brief
 from zoo.report.style import DASHES, GREY, Style, is_sparse, literal
-from zoo.runs.forms import is_number
 
 LABEL_WIDTH = 48
 

@@ -15,12 +15,12 @@ from zoo.report.groups import (
     bucket,
     by_task,
     headline_metric,
+    is_number,
     metrics_of,
     scored_curves,
     spell,
     without_scored_curves,
 )
-from zoo.runs.forms import is_number
 
 _BEST = "best rate on validation data"
 

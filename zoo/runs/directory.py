@@ -210,7 +210,7 @@ class RunDirectory:
     def write_shifted(self, shifted: Shifted) -> None:
         write_json(self.path / SHIFTED_FILE, dump(shifted))
 
-    def read_analysis(self) -> dict[str, Any] | None:
+    def read_analysis(self) -> Findings | None:
         """The contents of `analysis.json`, if there is one."""
         return self._read_optional(ANALYSIS_FILE, lambda content: parse(Findings, content))
 

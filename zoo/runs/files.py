@@ -39,7 +39,11 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_outputs(
-    folder: Path, files: Mapping[str, bytes | str], *, remove: Iterable[str] = (), overwrite: bool = False
+    folder: Path,
+    files: Mapping[str, bytes | str],
+    *,
+    remove: Iterable[str] = (),
+    overwrite: bool = False,
 ) -> None:
     """Write files, by name, into a folder that may hold a user's own.
 

@@ -46,7 +46,7 @@ def write_manifest(folder: Path, runs: Mapping[str, Record]) -> None:
     points: dict[str, dict[str, Any]] = {}
     for name, record in runs.items():
         blank = record_to_json(replace(record, result=Outcome())) | {"seeds": {}}
-        points.setdefault(blank["identity"], blank)["seeds"][name] = record.seeds
+        points.setdefault(record.identity, blank)["seeds"][name] = record.seeds
     manifest = {"format_version": FORMAT_VERSION, "runs": [*runs], "points": [*points.values()]}
     write_json(folder / SWEEP_FILE, manifest)
 

@@ -11,23 +11,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from zoo.config import SECOND_ORDER
 from zoo.errors import Attributed, ZooError, suggest
 from zoo.model import SequenceModel, parameter_count, recurrent_mask, state_size, trainable
-from zoo.config import SECOND_ORDER
 from zoo.registry import OURS
+from zoo.runs.schema import Footprint
 from zoo.task import (
     Example,
     SquaredError,
     Task,
     is_finite,
     validate_example,
-    with_rows,
+    with_one_hot,
 )
 from zoo.training.batches import draw, fresh_batches, held_out, key_for
 from zoo.training.building import blame, size_in_bytes
 from zoo.training.compiling import run_once
 from zoo.training.examples import count_fault, value_fault
-from zoo.runs.schema import Footprint
 from zoo.training.fingerprint import map_weights
 from zoo.training.job import Job
 from zoo.training.losses import batch_loss, model_sums
@@ -59,7 +59,10 @@ def check_shapes(
         _check_optimizers(job, model)
         if target:
             sums, _ = eqx.filter_eval_shape(
-                lambda model, task, key: model_sums(model, task, draw(task, key, 2)), model, task, key
+                lambda model, task, key: model_sums(model, task, draw(task, key, 2)),
+                model,
+                task,
+                key,
             )
             known = [*sums, *task.objective.throughout()]
             if target.metric not in known:
@@ -74,7 +77,9 @@ def check_values(job: Job, device: Any = None) -> None:
         task = job.build_task(job.config.seeds[0])
         batches = held_out(task, key_for(job.config.seeds[0], "validation"), "validation", 2**30)
         if is_finite(task):  # What it trains on is other data than its splits.
-            _check_batches(task, fresh_batches(task, key_for(job.config.seeds[0], "training"), 2**30))
+            _check_batches(
+                task, fresh_batches(task, key_for(job.config.seeds[0], "training"), 2**30)
+            )
         _check_batches(task, batches)
     if is_finite(task) and job.config.eval_size:
         warnings.warn(
@@ -124,7 +129,9 @@ def check_decay(job: Job) -> None:
 
 def _shaken_gradient(model: SequenceModel, task: Task, key: PRNGKeyArray, size: int) -> Any:
     """With noise on every weight, so that one that starts at zero blocks no other's gradient."""
-    model = map_weights(lambda w: w + 0.01 * jnp.sin(1.0 + jnp.arange(w.size)).reshape(w.shape), model)
+    model = map_weights(
+        lambda w: w + 0.01 * jnp.sin(1.0 + jnp.arange(w.size)).reshape(w.shape), model
+    )
     params, fixed = eqx.partition(model, trainable(model))
     batch = draw(task, key, size)
     return jax.grad(lambda params: batch_loss(eqx.combine(params, fixed), task, batch))(params)
@@ -138,7 +145,7 @@ def _try_examples(task: Task, key: PRNGKeyArray) -> Example:
         if not (isinstance(size, int) and size > 0):
             raise ZooError(f"split_size('{split}') must be a positive count, not {size}.")
         validate_example(task, task.split_example(split, jnp.zeros((), int)))
-    inputs = with_rows(task, example).inputs
+    inputs = with_one_hot(task, example).inputs
     for name, baseline in task.baselines().items():
         shape, expected = baseline(inputs).shape, (len(inputs), task.out_size)
         if shape != expected:

@@ -132,7 +132,9 @@ def _restore_pattern(stored: Component, given: Any) -> Pattern:
         whole = shlex.quote(stored.pattern or "")
         raise ZooError(f"this run has another pattern. Name it with: --layer {whole}")
     found, spelled = dict(zip(unknown, named, strict=False)), "+".join(unknown)
-    return Pattern(tuple(found.get(x.name) or find(LAYERS, x, None, spelled) for x in stored.layers))
+    return Pattern(
+        tuple(found.get(x.name) or find(LAYERS, x, None, spelled) for x in stored.layers)
+    )
 
 
 def _stored_default(option: Option) -> Any:

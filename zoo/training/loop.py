@@ -15,7 +15,7 @@ from zoo.config import Stage
 from zoo.hooks import Prunable, Shrinkable
 from zoo.model import SequenceModel, on_device, spectral_radius
 from zoo.runs.schema import ByPosition, SeedResult
-from zoo.task import Task, is_finite, sequence_length, with_rows
+from zoo.task import Task, is_finite, sequence_length, with_one_hot
 from zoo.training import results, steppers
 from zoo.training.batches import draw, key_for
 from zoo.training.job import Job
@@ -202,7 +202,7 @@ def _next_inputs(now: Progress, task: Task) -> Float[Array, "batch time in"]:
     """The examples of the next step, so that pruning sees nothing that training does not."""
     key = jax.random.fold_in(key_for(now.seed, "training"), now.step)
     size = max(2, min(128, 8192 // sequence_length(task)))
-    return with_rows(task, eqx.filter_jit(draw)(task, key, size)).inputs
+    return with_one_hot(task, eqx.filter_jit(draw)(task, key, size)).inputs
 
 
 def _score(now: Progress, task: Task, report: Callable[[Progress], None]) -> Progress:

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, Real
 from zoo.errors import ShapeError
 from zoo.hooks import Caching, parts
 from zoo.model import SequenceModel, as_inputs, has_dropout, outputs_at, with_dropout
-from zoo.task import Example, Predictor, Task, with_rows
+from zoo.task import Example, Predictor, Task, with_one_hot
 
 Sums: TypeAlias = tuple[dict[str, Float[Array, "*batch"]], Float[Array, "*batch"]]
 """Each metric's weighted sum over a sequence, and the sum of the weights."""
@@ -71,7 +71,7 @@ def baseline_sums(baseline: Predictor, task: Task, batch: Example) -> Sums:
     """The same for a baseline, which reads a whole sequence of vectors."""
 
     def one(example: Example) -> Sums:
-        outputs = baseline(with_rows(task, example).inputs)
+        outputs = baseline(with_one_hot(task, example).inputs)
         if (positions := _positions(task, example)) is None:
             return _sums(task, outputs, example)
         return _sums(task, jnp.asarray(outputs)[positions], _at(example, positions))
@@ -88,7 +88,7 @@ def batch_loss(
 
 
 def _positions(task: Task, example: Example) -> Int[Array, " scored"] | None:
-    """`max_scored` positions, the scored ones first; `None` if `predict` gives no more than that."""
+    """`max_scored` positions, the scored ones first; `None` if `predict` gives no more."""
     count = task.max_scored
     if count is None or count >= (task.scored_suffix or len(example.weights)):
         return None

@@ -22,7 +22,7 @@ _WORTH_PREPARING = 3
 def train_in_parallel(
     pending: Sequence[Pending], devices: Sequence[Any], room: int
 ) -> Generator[Progress, None, None]:
-    """Train and score seeds whose jobs differ at most in the learning rate, yielding their progress.
+    """Train and score seeds whose jobs differ at most in learning rate, and yield their progress.
 
     At most `room` seeds train at once. Closing the generator stops each after its current span.
     """

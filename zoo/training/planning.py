@@ -59,7 +59,8 @@ def plan(
     for name in settings:
         require_choice("setting", name, SETTINGS)
     settings = {name: value for name, value in settings.items() if value is not None}
-    whole_run = Settings(**{x.name: settings.pop(x.name) for x in fields(Settings) if x.name in settings})
+    names = settings.keys() & {member.name for member in fields(Settings)}
+    whole_run = Settings(**{name: settings.pop(name) for name in names})
     chosen_plugins(whole_run.kernels)
     search = str(settings.get("lr")).strip().lower() == "auto"
     if search:
@@ -70,7 +71,7 @@ def plan(
     model_entry, task_entry = MODELS.get(model), TASKS.get(task)
     model_options, task_options = model_entry.resolve(given), task_entry.resolve(task_options or {})
     config = Config(
-        **vars(whole_run) | {"recipe": Recipe("general", (_GENERAL,))},
+        **vars(replace(whole_run, recipe=Recipe("general", (_GENERAL,)))),
         model=describe(model_entry, model_options),
         task=describe(task_entry, task_options),
         seeds=_consecutive(seed, seeds),
@@ -110,7 +111,8 @@ def with_layer(
 
 
 def _consecutive(first: Any, count: Any) -> tuple[int, ...]:
-    first, count = parse(Annotated[Integer, Field(ge=0)], first, "seed"), parse(Count, count, "seeds")
+    first = parse(Annotated[Integer, Field(ge=0)], first, "seed")
+    count = parse(Count, count, "seeds")
     if count > MAX_SEEDS:
         raise ZooError(f"seeds is {count}, past the limit of {MAX_SEEDS} in one run.")
     if first > MAX_INTEGER - count:

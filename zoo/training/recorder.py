@@ -145,7 +145,9 @@ class Recorder:
     def result(self) -> Result:
         """The finished run, with its models."""
         seeds = [
-            result if result.failure else replace(result, model=on_device(self.latest[s].final_model))
+            result
+            if result.failure
+            else replace(result, model=on_device(self.latest[s].final_model))
             for s, result in sorted(self.results.items())
         ]
         return Result.of(self.run, seeds, self.record.result.seconds)

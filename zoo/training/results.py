@@ -128,7 +128,9 @@ def repeated_share(
 def _unscored(
     seed: int, status: str, step: int, model: SequenceModel, error: str | None
 ) -> SeedResult:
-    return SeedResult(seed, status, step, {"loss": None}, {}, {}, parameter_count(model), error=error)
+    return SeedResult(
+        seed, status, step, {"loss": None}, {}, {}, parameter_count(model), error=error
+    )
 
 
 def _probe(task: Task, seed: int) -> Example:

@@ -10,7 +10,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from zoo.model import SequenceModel
 from zoo.runs.schema import ByPosition
-from zoo.task import Example, Objective, Split, Task, with_rows
+from zoo.task import Example, Objective, Split, Task, with_one_hot
 from zoo.training.batches import held_out
 from zoo.training.compiling import run_often
 from zoo.training.examples import BadExample, count_fault, value_fault
@@ -112,7 +112,7 @@ def by_position(
 def _position_sums(model: SequenceModel, task: Task, batch: Example) -> list[Sums]:
     def sums(predictor: Callable[[Array], Array]) -> Sums:
         each = jax.vmap(lambda example: position_metrics(task, predictor(example.inputs), example))
-        return jax.tree.map(lambda x: x.sum(0), each(with_rows(task, batch)))
+        return jax.tree.map(lambda x: x.sum(0), each(with_one_hot(task, batch)))
 
     return [sums(predictor) for predictor in (model, *task.baselines().values())]
 

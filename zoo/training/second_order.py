@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from zoo.model import SequenceModel, recurrent_mask, trainable
-from zoo.task import Example, Task, with_rows
+from zoo.task import Example, Task, with_one_hot
 from zoo.training.batches import draw
 from zoo.training.losses import predict
 
@@ -118,7 +118,7 @@ def levenberg_marquardt_step(
     model: SequenceModel, task: Task, key: PRNGKeyArray, size: int, damping: float, penalty: float
 ) -> Step:
     """One damped Gauss-Newton step on `size` fresh sequences, kept only if it lowers their loss."""
-    batch = with_rows(task, eqx.filter_jit(draw)(task, key, size))
+    batch = with_one_hot(task, eqx.filter_jit(draw)(task, key, size))
     with jax.enable_x64(True):
         wide, batch = _cast((model, batch), np.float64)
         params, fixed = eqx.partition(wide, trainable(wide))

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from zoo.config import Stage
 from zoo.model import SequenceModel, parameter_count, recurrent_mask, trainable
-from zoo.task import Example, Task, sequence_length, with_rows
+from zoo.task import Example, Task, sequence_length, with_one_hot
 from zoo.training.batches import draw
 from zoo.training.compiling import run_throughout
 from zoo.training.losses import batch_loss
@@ -21,7 +21,7 @@ from zoo.training.optimizers import Optimizer
 from zoo.training.second_order import INITIAL_DAMPING
 
 Hyperparameters: TypeAlias = dict[str, Float[ArrayLike, ""]]
-"""A stage's numbers by name. As arrays they can change, or differ by seed, with no new compiling."""
+"""A stage's numbers by name. As arrays they can change, or differ by seed, without recompiling."""
 
 EXPLOSION = 1e9
 """A loss this many times the first step's (or this many times 1) counts as divergence."""
@@ -180,7 +180,7 @@ def run_steps(
     """
     params, fixed = eqx.partition(state.model, trainable(state.model))
     # Ids count as one-hot vectors: a large vocabulary is slow to draw from.
-    example = eqx.filter_eval_shape(lambda key: with_rows(task, task.sample(key)), key)
+    example = eqx.filter_eval_shape(lambda key: with_one_hot(task, task.sample(key)), key)
     values = batch_size * sum(leaf.size for leaf in jax.tree.leaves(example))
     block = max(1, min(20, 2**18 // values))
 

@@ -124,7 +124,8 @@ def resume(
         device: `auto`, `cpu` or `gpu`.
         progress: Called about once a second as training goes.
     """
-    run, code = RunDirectory(run_dir), Code(model=model, task=task, layer=layer, optimizer=optimizer)
+    run = RunDirectory(run_dir)
+    code = Code(model=model, task=task, layer=layer, optimizer=optimizer)
     job, devices = stored_job(run, code, training=True), select_devices(device)
     with exclusive(run.path, "run"):
         if steps is not None:
@@ -216,7 +217,11 @@ def _search(run: RunDirectory, job: Job, devices: Sequence[Any], progress: Liste
         trial = run.trial(lr)
         if not trial.exists():
             RunDirectory.create(trial.path, replace(record.with_lr(lr), search=None), initial)
-        tell = progress and (lambda status: progress(replace(status, run_dir=run.path, lr=lr)))
+
+        def tell(status: Status) -> None:
+            if progress:
+                progress(replace(status, run_dir=run.path, lr=lr))
+
         with exclusive(trial.path, "run"):
             _finish(trial, job.with_lr(lr), devices, tell)
         return trial.read()

@@ -34,7 +34,9 @@ def initial_weights(job: Job, source: str | Path) -> Checkpoint:
             unfinished.append(checkpoint.digest)
         outline = job.model_outline
         try:
-            models[f"seed-{seed}"] = checkpoint.restore(final_prefix(checkpoint), outline, advice="")
+            models[f"seed-{seed}"] = checkpoint.restore(
+                final_prefix(checkpoint), outline, advice=""
+            )
         except ZooError as error:
             ours = job.config.model.options
             differing = [f"{k}={v}" for k, v in record.model.options.items() if ours.get(k, v) != v]

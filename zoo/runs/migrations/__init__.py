@@ -11,7 +11,13 @@ from typing import Any
 from zoo.runs.migrations.models import RETIRED, upgrade_arrays, upgrade_model
 from zoo.runs.schema import FORMAT_VERSION, Record
 
-__all__ = ["RETIRED", "analyses_to_repeat", "upgrade_checkpoint", "upgrade_record", "upgrade_shifted"]
+__all__ = [
+    "RETIRED",
+    "analyses_to_repeat",
+    "upgrade_checkpoint",
+    "upgrade_record",
+    "upgrade_shifted",
+]
 
 _OURS = "gated-rnn-zoo"
 
@@ -65,7 +71,7 @@ def upgrade_checkpoint(
 
 
 def upgrade_shifted(shifted: dict[str, Any]) -> dict[str, Any]:
-    """The contents of a `shifted.json`. Format 1 has one setting, and format 2 repeats its first."""
+    """Of `shifted.json`, format 1 has one setting, and format 2 repeats its first one's seeds."""
     seeds = shifted.pop("seeds", ())
     return {"curve": [{"options": shifted["task_options"], "seeds": seeds}]} | shifted
 
