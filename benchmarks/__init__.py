@@ -1,1 +1,1 @@
-"""Races against peers, and checks of how cost grows. Run `python -m benchmarks`."""
+"""Speed comparisons with other libraries, and scaling measurements. Run `python -m benchmarks`."""

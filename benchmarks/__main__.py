@@ -1,4 +1,4 @@
-"""`python -m benchmarks [NAME...]` prints a Markdown table of the named races, or of all."""
+"""`python -m benchmarks [NAME...]` prints a Markdown table of the named benchmarks, or of all."""
 
 import argparse
 import ctypes
@@ -14,20 +14,27 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import commands, first_release, layers, recall, scaling, scans, training
-from benchmarks.race import Row, product_rate
+from benchmarks import commands, layers, recall, scaling, scans, training
+from benchmarks.race import Row, matmul_flops
 from zoo.training.devices import cores
 
-RACES = {
-    race.__name__: race
-    for race in (
-        *(training.steps, layers.mamba, layers.mamba2, layers.delta, layers.lstm, layers.gru),
-        *(layers.lru, training.step, recall.recall, scans.scans, scaling.scaling),
-        *(first_release.startup, first_release.published),
-        *(commands.main, commands.seeds, commands.long),
-    )
+BENCHMARKS = {
+    "steps": training.steps,
+    "mamba": layers.mamba,
+    "mamba2": layers.mamba2,
+    "delta": layers.delta,
+    "lstm": layers.lstm,
+    "gru": layers.gru,
+    "lru": layers.lru,
+    "step": training.step,
+    "recall": recall.recall,
+    "scans": scans.scans,
+    "scaling": scaling.scaling,
+    "main": commands.main,
+    "seeds": commands.seeds,
+    "long": commands.long,
 }
-COLUMNS = ("work", "by", "time", "ratio", "peak memory", "compile", "share of product rate")
+COLUMNS = ("work", "by", "time", "ratio", "peak memory", "compile", "utilisation")
 
 
 def describe_machine() -> str:
@@ -55,7 +62,7 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(*setting)
 
 
-def cells(row: Row, rate: float) -> list[str]:
+def cells(row: Row, peak: float) -> list[str]:
     return [
         row.work,
         row.name,
@@ -63,24 +70,25 @@ def cells(row: Row, rate: float) -> list[str]:
         "" if row.ratio == 1 else f"{row.ratio:.2f}×",
         f"{row.memory / 2**20:,.1f} MiB" if row.memory else "",
         f"{row.compile_seconds:.1f} s" if row.compile_seconds else "",
-        f"{row.flops_per_second / rate:.0%}" if row.flops_per_second else "",
+        f"{row.flops_per_second / peak:.0%}" if row.flops_per_second else "",
     ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(RACES))
-    names = parser.parse_args().names or list(RACES)
-    if unknown := [name for name in names if name not in RACES]:
-        parser.error(f"unknown race '{unknown[0]}'. Choose from: {', '.join(RACES)}.")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
+    names = parser.parse_args().names or list(BENCHMARKS)
+    unknown = [name for name in names if name not in BENCHMARKS]
+    if unknown:
+        parser.error(f"unknown benchmark '{unknown[0]}'. Choose from: {', '.join(BENCHMARKS)}.")
     keep_freed_memory()
     with jax.default_matmul_precision("highest"):
-        rate = product_rate()
-        print(f"{describe_machine()}. Matrix products: {rate / 1e9:,.0f} GFLOP/s.\n")
+        peak = matmul_flops()
+        print(f"{describe_machine()}. Matrix products: {peak / 1e9:,.0f} GFLOP/s.\n")
         print("|", " | ".join(COLUMNS), "|\n|" + " --- |" * len(COLUMNS))
         for name in names:
-            for row in RACES[name]():
-                print("|", " | ".join(cells(row, rate)), "|", flush=True)
+            for row in BENCHMARKS[name]():
+                print("|", " | ".join(cells(row, peak)), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -30,15 +30,14 @@ class Outcome(NamedTuple):
     result: dict[str, Any]
 
 
-def train(folder: str, *arguments: str, **variables: str) -> Outcome:
+def train(folder: str, *arguments: str) -> Outcome:
     """Run `zoo train` with `folder` as its working directory and its compilation cache."""
-    variables |= {"JAX_COMPILATION_CACHE_DIR": folder}
     began, first_step, lines = time.perf_counter(), 0.0, []
     with tempfile.TemporaryFile() as output:
         process = subprocess.Popen(
             [sys.executable, "-c", _LAUNCHER, "train", "--json", *arguments],
             cwd=folder,
-            env=os.environ | variables,
+            env=os.environ | {"JAX_COMPILATION_CACHE_DIR": folder},
             stdout=output,
             stderr=subprocess.PIPE,
             text=True,
@@ -62,6 +61,10 @@ def main() -> Iterator[Row]:
     for name, outcome in outcomes.items():
         work = f"the main job, to a loss of {outcome.result['seeds'][0]['eval']['loss']:.4f}"
         yield Row(work, name, outcome.seconds, 1.0, outcome.memory)
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("first time", "repeated"):
+            outcome = train(folder, *MAIN, "--steps", "20")
+            yield Row("first step of the main job", name, outcome.first_step, 1.0)
 
 
 def seeds() -> Iterator[Row]:
@@ -92,6 +95,6 @@ def long() -> Iterator[Row]:
         job = ("--task", "teacher-student", "-t", "length=16384", "--batch-size", "2")
         job += ("--optimizer", "adamw", "--lr", "1e-4", "--steps", "3")
         for name in zoo.list_models():
-            if name not in ("transformer", "stack"):
+            if name not in ("attention", "transformer", "stack"):
                 outcome = train(folder, *job, "--model", name)
                 yield Row("3 steps at length 16,384", name, outcome.seconds, 1.0, outcome.memory)

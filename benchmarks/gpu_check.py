@@ -1,4 +1,4 @@
-"""`python -m benchmarks.gpu_check`: tests and races on a GPU within 8 minutes, as a page."""
+"""`python -m benchmarks.gpu_check`: tests and benchmarks on a GPU within 8 minutes, as a page."""
 
 import argparse
 import os
@@ -10,20 +10,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 TESTS = ("tests/ops/test_ops.py", "tests/models/test_models.py")
-RACES = ("main", "scans", "step", "lstm", "mamba", "delta", "recall")
+BENCHMARKS = ("main", "scans", "step", "lstm", "mamba", "delta", "recall")
 SWEEP_SECONDS, TEST_SECONDS, ALL_SECONDS = 90, 200, 465
 
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 _PAGE = """# On a GPU
 
-`make gpu-check` writes this page. [Performance](performance.md) explains the races.
+`make gpu-check` writes this page. [Performance](performance.md) explains the benchmarks.
 
 A sweep under JAX's default settings: {sweep}
 
 Tests of the ops and models: {tests}
 
-{races}
+{table}
 {remark}"""
 
 
@@ -67,12 +67,12 @@ def main() -> None:
     tested, lines = _run(["-m", "pytest", "--quiet", *workers, *TESTS], TEST_SECONDS)
     print(*lines, sep="\n", flush=True)
     tests = lines[-1].strip("= ") if tested == 0 else f"they {_outcome(tested)}"
-    raced, rows = _run(["-m", "benchmarks", *RACES], deadline - time.monotonic())
-    remark = "" if raced == 0 else f"\nThe races after these {_outcome(raced)}.\n"
-    page = _PAGE.format(sweep=sweep, tests=f"{tests}.", races="\n".join(rows), remark=remark)
+    timed, rows = _run(["-m", "benchmarks", *BENCHMARKS], deadline - time.monotonic())
+    remark = "" if timed == 0 else f"\nThe benchmarks after these {_outcome(timed)}.\n"
+    page = _PAGE.format(sweep=sweep, tests=f"{tests}.", table="\n".join(rows), remark=remark)
     (out or Path("docs/gpu.md")).write_text(page)
     print(page)
-    sys.exit(0 if swept == tested == raced == 0 else 1)
+    sys.exit(0 if swept == tested == timed == 0 else 1)
 
 
 if __name__ == "__main__":

@@ -22,12 +22,13 @@ KEY = jax.random.key(0)
 
 @cache
 def installed(peer: str) -> bool:
-    """Whether a peer can race; if not, say so once."""
+    """Whether another library is usable here. If not, say so once."""
     if not find_spec(peer):
         print(f"Skipping {peer}: it is not installed.", file=sys.stderr)
         return False
     if peer == "torch" and jax.default_backend() != "cpu":
-        if not (usable := import_module(peer).cuda.is_available()):
+        usable = import_module(peer).cuda.is_available()
+        if not usable:
             print("Skipping torch: it cannot use this GPU.", file=sys.stderr)
         return usable
     return True
@@ -62,7 +63,7 @@ def lru() -> Iterator[Row]:
         if installed("discretax"):
             yield differentiated("discretax", *jax_peers.discretax_lru(layer), xs)
 
-    return _races("LRU", lambda width: LRULayer(width, width, key=KEY), peers)
+    return _races("LRU", lambda width: LRULayer(width, key=KEY, state_size=width, glu=False), peers)
 
 
 def _cell_peers(layer: LSTMLayer | GRULayer, xs: Array) -> Iterator[Contender]:
@@ -72,11 +73,11 @@ def _cell_peers(layer: LSTMLayer | GRULayer, xs: Array) -> Iterator[Contender]:
 
 
 def lstm() -> Iterator[Row]:
-    return _races("LSTM", lambda width: LSTMLayer(width, width, key=KEY), _cell_peers)
+    return _races("LSTM", lambda width: LSTMLayer(width, key=KEY), _cell_peers)
 
 
 def gru() -> Iterator[Row]:
-    return _races("GRU", lambda width: GRULayer(width, width, key=KEY), _cell_peers)
+    return _races("GRU", lambda width: GRULayer(width, key=KEY), _cell_peers)
 
 
 def _transformers(layer: Any, xs: Array) -> Iterator[Contender]:
@@ -86,7 +87,7 @@ def _transformers(layer: Any, xs: Array) -> Iterator[Contender]:
 
 def mamba() -> Iterator[Row]:
     def peers(layer: MambaLayer, xs: Array) -> Iterator[Contender]:
-        if xs.shape == SHAPES[0]:  # At the other shape its backward pass outgrows 23 GB.
+        if xs.shape == SHAPES[0]:  # At the other shape its backward pass needs more than 23 GB.
             yield from _transformers(layer, xs)
         yield differentiated("associative scan", *jax_peers.associative_mamba(layer), xs)
 

@@ -1,8 +1,8 @@
-"""Timing contenders against each other in one run."""
+"""Timing several implementations of the same work against each other."""
 
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,7 +50,7 @@ class Row:
     flops_per_second: float | None = None
 
 
-def jitted(name: str, function: Callable[..., Any], *arguments: Any, **settings: Any) -> Contender:
+def jitted(name: str, function: Callable[..., Any], *arguments: Any, keep: Callable[[Any], Any] = lambda x: x) -> Contender:
     """A JAX function, whose peak memory is what the compiler plans for it."""
     arrays, rest = eqx.partition(arguments, eqx.is_array)
     began = time.perf_counter()
@@ -62,16 +62,17 @@ def jitted(name: str, function: Callable[..., Any], *arguments: Any, **settings:
     def run() -> Any:
         return jax.block_until_ready(compiled(arrays))
 
-    return Contender(name, run, settings.get("keep", lambda x: x)(run()), memory, seconds)
+    return Contender(name, run, keep(run()), memory, seconds)
 
 
-def with_and_without_kernels(make: Callable[[str], Contender]) -> Iterator[Contender]:
-    """Ours as the trainer runs it here and, if that is on kernels, as pure JAX too."""
+def with_and_without_kernels(make: Callable[[str], Contender]) -> list[Contender]:
+    """Our implementation as the trainer runs it and, if that uses kernels, without them too."""
     with kernels("auto"):
-        first = make("zoo")
-    yield first
+        contenders = [make("zoo")]
     if chosen_plugins("auto", jax.default_backend()):
-        yield make("zoo without kernels")
+        with kernels("reference"):
+            contenders.append(make("zoo without kernels"))
+    return contenders
 
 
 def race(
@@ -81,7 +82,8 @@ def race(
     ours = contenders[0]
     for other in contenders[1:]:
         for a, b in zip(*(jax.tree.leaves(c.results) for c in (ours, other)), strict=True):
-            if not (error := np.abs(a - np.asarray(b)).max() / np.abs(a).max()) <= TOLERANCE:
+            error = np.abs(a - np.asarray(b)).max() / np.abs(a).max()
+            if not error <= TOLERANCE:
                 raise AssertionError(f"{work}: {other.name} differs from ours by {error:.2g}")
     turns = [[_turn(contender) for contender in contenders] for _ in range(rounds)]
     medians = [statistics.median(times) for times in zip(*turns, strict=True)]
@@ -110,7 +112,7 @@ def _turn(contender: Contender) -> float:
     return statistics.median(times) / contender.repeats
 
 
-def product_rate() -> float:
+def matmul_flops() -> float:
     """This machine's float32 operations per second in a large matrix product."""
     size = 1024 if jax.default_backend() == "cpu" else 8192
     matrix = jnp.ones((size, size))

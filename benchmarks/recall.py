@@ -9,6 +9,7 @@ import zoo
 from benchmarks.layers import KEY, installed
 from benchmarks.race import Row, race, with_and_without_kernels
 from benchmarks.training import compiled_step
+from zoo.task import with_one_hot
 from zoo.training import Stage
 from zoo.training.batches import draw_compact
 from zoo_tasks.mqar import MultiQueryRecall
@@ -17,20 +18,20 @@ SETTING = {"vocab_size": 8192, "length": 64, "pairs": 4}
 STAGE = Stage("adamw", 3000, batch_size=64, lr=3e-3)
 
 
-class AsRows(MultiQueryRecall):
-    """A task that writes its own `sample` gets one-hot rows, and a readout at every position."""
+class OneHotRecall(MultiQueryRecall):
+    """The same examples as one-hot vectors, with a readout at every position."""
 
     def sample(self, key: PRNGKeyArray) -> zoo.Example:
-        return super().sample(key)
+        return with_one_hot(self, super().sample(key))
 
 
 def recall() -> Iterator[Row]:
-    task, rows = (zoo.create_task(kind, key=KEY, **SETTING) for kind in ("mqar", AsRows))
+    task, one_hot = (zoo.create_task(kind, key=KEY, **SETTING) for kind in ("mqar", OneHotRecall))
     model = zoo.create_model("stack", 8192, 8192, key=KEY, pattern="deltanet", tie=True)
-    contenders = [
-        *with_and_without_kernels(lambda name: compiled_step(name, model, task, STAGE, steps=4)),
-        compiled_step("zoo without kernels, on one-hot rows", model, rows, STAGE, steps=1),
-    ]
+    contenders = with_and_without_kernels(lambda name: compiled_step(name, model, task, STAGE, 4))
+    with zoo.ops.kernels("reference"):
+        name = "zoo without kernels, on one-hot vectors"
+        contenders.append(compiled_step(name, model, one_hot, STAGE, 1))
     if installed("torch"):
         batch = draw_compact(task, KEY, STAGE.batch_size)
         contenders.append(import_module("benchmarks.torch_peers").recall_loop(model, batch))

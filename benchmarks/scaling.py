@@ -12,6 +12,7 @@ from benchmarks.layers import KEY
 from benchmarks.race import Row, jitted, race
 
 MODELS = ("gated-rnn", "lru-inout", "lstm", "mamba")
+ONE_LAYER = {"layers": 1, "norm": False, "skip": False}
 
 # Batch, length and width. Arithmetic grows 10 times with the first two, and up to 100 with width.
 SIZES = {
@@ -20,7 +21,6 @@ SIZES = {
     "10× batch": (160, 128, 64),
     "10× width": (16, 128, 640),
 }
-
 
 STEPS = 8
 
@@ -39,7 +39,7 @@ def scaling() -> Iterator[Row]:
     for name in MODELS:
         contenders = []
         for label, (batch, length, width) in SIZES.items():
-            model = zoo.create_model(name, 8, 8, key=KEY, hidden_size=width)
+            model = zoo.create_model(name, 8, 8, key=KEY, hidden_size=width, **ONE_LAYER)
             xs = jax.random.normal(KEY, (batch, length, 8))
             with zoo.ops.kernels("auto"):
                 contender = jitted(label, _descend, model, xs)

@@ -86,7 +86,8 @@ def training_loop(weights: list[Array], batch: Any, repeats: int) -> Contender:
         xs = torch.nn.functional.pad(inputs, (0, 1), value=1.0)
         decay, h, states = torch.exp(-torch.exp(nu)), 0, []
         for u in ((xs @ in_gate.T) * (xs @ in_value.T)).unbind(1):
-            states.append(h := decay * h + u)
+            h = decay * h + u
+            states.append(h)
         hs = torch.stack(states, 1)
         ys = ((hs @ out_gate.T) * (hs @ out_value.T)) @ readout.T
         return 0.5 * (ys[:, -1] - targets[:, -1]).square().mean()

@@ -36,7 +36,9 @@ def step() -> Iterator[Row]:
     task = zoo.create_task("icl-regression", key=KEY)
     model = zoo.create_model("gated-rnn", task.in_size, task.out_size, key=KEY, hidden_size=80)
     batch, weights = draw(task, KEY, STAGE.batch_size), jax.tree.leaves(model)
-    contenders = [compiled_step("zoo", model, task, STAGE, 500), _usual_loop(weights, task, batch)]
+    with zoo.ops.kernels("auto"):
+        ours = compiled_step("zoo", model, task, STAGE, 500)
+    contenders = [ours, _usual_loop(weights, task, batch)]
     if installed("torch"):
         contenders.append(import_module("benchmarks.torch_peers").training_loop(weights, batch, 20))
     # The input gate acts at every position, and the rest at the scored one.
@@ -51,7 +53,7 @@ def steps() -> Iterator[Row]:
         sizes, stage = (task.in_size, task.out_size), replace(STAGE, batch_size=batch)
         model = zoo.create_model("stack", *sizes, key=KEY, pattern=layer, hidden_size=64)
         make = partial(compiled_step, model=model, task=task, stage=stage, steps=8)
-        contenders = list(with_and_without_kernels(make))
+        contenders = with_and_without_kernels(make)
         yield from race(f"{layer} training step {(batch, length, 64)}", contenders, rounds=7)
 
 

@@ -1,4 +1,4 @@
-"""Conformance checks for the authors of plugins. `zoo check NAME` runs the same ones."""
+"""Conformance checks for your own models, layers and tasks. `zoo check` runs the same ones."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -19,7 +19,7 @@ from zoo.training.vetting import bytes_to_train, require_room
 __all__ = ["check_layer", "check_model", "check_task"]
 
 LENGTHS = (13, 64, 131, 256)
-"""Within one chunk, a whole number of the usual chunks, just past that, and long."""
+"""Shorter than a typical chunk, a multiple of it, just past a multiple, and long."""
 
 _WIDTH = 16
 _SIZES = {"model": (5, 3), "layer": (_WIDTH,), "task": ()}
@@ -33,7 +33,21 @@ def check_model(
     lengths: Iterable[int] = LENGTHS,
     **options: Any,
 ) -> None:
-    """Raise an `AssertionError` that lists each way in which a model breaks its contract."""
+    """Check that a model keeps its contract.
+
+    This tests shapes under `jit`, real weights, finite outputs and gradients, causality, that `scan`
+    agrees with `step`, `vmap`, and saving and loading.
+
+    Args:
+        model: A registered name, a path such as `"mine.py:Mine"`, or a factory.
+        in_size: The number of input features.
+        out_size: The number of output features.
+        lengths: The sequence lengths to test.
+        **options: The factory's options.
+
+    Raises:
+        AssertionError: With a line for each check that failed.
+    """
     entry = MODELS.get(model)
     _raise_any(entry, run_checks(entry, options, (in_size, out_size), lengths))
 
@@ -41,13 +55,36 @@ def check_model(
 def check_layer(
     layer: str | Factory, width: int = _WIDTH, *, lengths: Iterable[int] = LENGTHS, **options: Any
 ) -> None:
-    """Raise an `AssertionError` that lists each way in which a layer breaks its contract."""
+    """Check that a layer keeps its contract.
+
+    This runs the same checks as `check_model`.
+
+    Args:
+        layer: A registered name, a path such as `"mine.py:Mine"`, or a factory.
+        width: The number of input and output features.
+        lengths: The sequence lengths to test.
+        **options: The factory's options.
+
+    Raises:
+        AssertionError: With a line for each check that failed.
+    """
     entry = LAYERS.get(layer)
     _raise_any(entry, run_checks(entry, options, (width,), lengths))
 
 
 def check_task(task: str | Factory, **options: Any) -> None:
-    """Raise an `AssertionError` that lists each way in which a task breaks its contract."""
+    """Check that a task keeps its contract.
+
+    This tests shapes under `jit`, the values of examples, that all randomness comes from the keys,
+    `scored_suffix` and `max_scored`, the splits and the baselines.
+
+    Args:
+        task: A registered name, a path such as `"mine.py:Mine"`, or a factory.
+        **options: The factory's options.
+
+    Raises:
+        AssertionError: With a line for each check that failed.
+    """
     entry = TASKS.get(task)
     _raise_any(entry, run_checks(entry, options))
 
@@ -58,7 +95,7 @@ def run_checks(
     sizes: tuple[int, ...] | None = None,
     lengths: Iterable[int] = LENGTHS,
 ) -> dict[str, str | None]:
-    """What is wrong, or `None`, for each check. If the first fails, the others cannot run."""
+    """Map each check's name to its problem, or to `None`. If the first fails, none follow."""
     resolved, sizes = entry.resolve(options), sizes or _SIZES[entry.kind]
     if resolved.get("tie") is True:
         sizes = sizes[:1] * len(sizes)
@@ -67,13 +104,13 @@ def run_checks(
         return entry.build(*sizes, key=key, options=resolved)
 
     def build_again(key: PRNGKeyArray) -> Any:
-        """From a second reading of the factory's file, if a path names it."""
+        """Build from a fresh import of the factory's file, to expose unseeded globals."""
         if entry.registered or not entry.home:
             return build(key)
         again = replace(entry, factory=loading.load_again(entry.name, entry.home))
         return again.build(*sizes, key=key, options=again.resolve(options))
 
-    # Options that the factory refuses, or that leave no room, are bad input.
+    # Options that the factory rejects, or that need too much memory, are errors and not findings.
     needed = 0
     try:
         built = shapes_of(build)
@@ -82,7 +119,7 @@ def run_checks(
         if options:
             raise
     except Exception:
-        pass  # The first check says what is wrong.
+        pass  # The first check reports this.
     require_room(needed, memory_limit(jax.devices()[0]))
     if entry.kind == "task":
         suite = TaskChecks(build, build_again)
@@ -106,5 +143,6 @@ def failures(problems: Mapping[str, str | None]) -> str:
 
 
 def _raise_any(entry: Entry, problems: Mapping[str, str | None]) -> None:
-    if lines := failures(problems):
+    lines = failures(problems)
+    if lines:
         raise AssertionError(f"{entry} breaks its contract:\n{lines}")

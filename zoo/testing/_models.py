@@ -1,7 +1,7 @@
 """The checks of a model or layer."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -15,25 +15,41 @@ from jaxtyping import ArrayLike, Bool, Float
 from zoo.hooks import Caching, parts
 from zoo.model import SequenceModel, State, trainable
 from zoo.runs.checkpoint import Checkpoint
-from zoo.testing._trees import differ_anywhere
 from zoo.training.building import at_once, shapes_of
 from zoo.training.causality import unsaturated
 from zoo.training.compiling import run_once
 
-# The steps before a scan that does not begin at the initial state, and the cuts of each kind.
-_LEAD, _CUTS = 2, 16
+# A scan is also tested from the state after this many steps.
+_WARM_UP = 2
+
+# Causality is tested at up to this many chunk boundaries, and as many random positions.
+_CUTS = 16
 
 
-def _named(tree: Any, is_bad: Callable[[Any], Any]) -> str:
+def differ_anywhere(first: Any, second: Any, tolerance: float) -> bool:
+    """Whether any array of two pytrees differs by more than `tolerance` times its largest entry."""
+
+    def arrays(tree: Any) -> Iterator[np.ndarray]:
+        for leaf in jax.tree.leaves(eqx.filter(tree, eqx.is_array)):
+            is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+            yield np.asarray(jax.random.key_data(leaf) if is_key else leaf, complex)
+
+    return not all(
+        np.allclose(a, b, rtol=0, atol=tolerance * np.nan_to_num(np.abs(a)).max(initial=0) + 1e-30)
+        for a, b in zip(arrays(first), arrays(second), strict=True)
+    )
+
+
+def _names_where(tree: Any, is_bad: Callable[[Any], Any]) -> str:
     leaves = jax.tree.leaves_with_path(eqx.filter(tree, eqx.is_inexact_array))
     return ", ".join(jax.tree_util.keystr(path)[1:] for path, leaf in leaves if is_bad(leaf))
 
 
-def _shaken(model: SequenceModel) -> SequenceModel:
-    """With a little noise on every weight, so that one that starts at zero hides no fault."""
+def _perturbed(model: SequenceModel) -> SequenceModel:
+    """Add a little noise to every weight, so that a zero initialisation cannot hide a bug."""
     random = np.random.default_rng(1)
 
-    def shake(weight: Any) -> Any:
+    def perturb(weight: Any) -> Any:
         # A recurrent matrix must stay about as stable as it was.
         fan_in = weight.shape[-1] if weight.ndim > 1 and weight.any() else 1
         return jnp.asarray(
@@ -41,11 +57,11 @@ def _shaken(model: SequenceModel) -> SequenceModel:
         )
 
     weights, rest = eqx.partition(model, trainable(model))
-    return eqx.combine(jax.tree.map(shake, jax.device_get(weights)), rest)
+    return eqx.combine(jax.tree.map(perturb, jax.device_get(weights)), rest)
 
 
 def _capacity(model: SequenceModel, length: int) -> int:
-    """How many of so many positions fit into the model's caches."""
+    """How many of `length` positions fit into the model's caches."""
     for cache in parts(model, Caching):
         room = sum(np.size(leaf) for leaf in jax.tree.leaves(cache.init_state()))  # pyright: ignore[reportAttributeAccessIssue]
         length = max(n for n in range(length + 1) if not n or cache.held(n) <= room)
@@ -57,7 +73,7 @@ def _first(positions: Bool[ArrayLike, " time"]) -> int | None:
 
 
 class ModelChecks:
-    """Each length is compiled once, and then serves every check."""
+    """Each check returns a problem or `None`. They share one compilation per length."""
 
     def __init__(
         self,
@@ -68,7 +84,8 @@ class ModelChecks:
         lengths: list[int],
     ) -> None:
         self.build, self.build_again, self.out_size = build, build_again, out_size
-        self.lengths, shape = lengths, (2, lengths[-1] + _LEAD, in_size)
+        self.lengths = lengths
+        shape = (2, lengths[-1] + _WARM_UP, in_size)
         self.xs, self.others = np.random.default_rng(0).normal(size=shape).astype(np.float32)
         self.short = self.xs[: lengths[0]]
         self.scan = run_once(lambda model, state, xs: model.scan(state, xs))
@@ -88,18 +105,19 @@ class ModelChecks:
     def run(self, model: SequenceModel, xs: Float[np.ndarray, "time in"]) -> np.ndarray:
         return np.asarray(self.scan(model, model.init_state(), xs)[1])
 
-    def departure(
-        self, model: SequenceModel, state: State, xs: Float[np.ndarray, "time in"], share: float
+    def comparator(
+        self, model: SequenceModel, state: State, xs: Float[np.ndarray, "time in"], tolerance: float
     ) -> Callable[[np.ndarray, np.ndarray], int | None]:
-        """A function that finds the first position at which outputs differ by more than rounding.
+        """Return a function that finds the first position at which two outputs differ.
 
-        That is a share of the largest output so far, and more where the model amplifies a change.
+        It allows `tolerance` times the largest output so far, and more where the model amplifies
+        rounding errors.
         """
         ys, nudged = (
             np.asarray(self.scan(model, state, scale * xs)[1]) for scale in (1, 1 + 2**-20)
         )
         with np.errstate(all="ignore"):
-            allowed = share * np.abs(ys).max(1) + 100 * np.abs(nudged - ys).max(1)
+            allowed = tolerance * np.abs(ys).max(1) + 100 * np.abs(nudged - ys).max(1)
         allowed = np.maximum.accumulate(allowed)
 
         def find(found: np.ndarray, wanted: np.ndarray) -> int | None:
@@ -110,7 +128,7 @@ class ModelChecks:
 
     def shapes(self) -> str | None:
         shapes_of(self.build)
-        self.model = _shaken(at_once(self.build, jax.random.key(0)))
+        self.model = _perturbed(at_once(self.build, jax.random.key(0)))
         start = self.model.init_state()
         for length in self.lengths:
             result = self.scan(self.model, start, self.xs[:length])
@@ -128,12 +146,13 @@ class ModelChecks:
         return None
 
     def real_leaves(self) -> str | None:
-        if names := _named(self.model, np.iscomplexobj):
+        names = _names_where(self.model, np.iscomplexobj)
+        if names:
             return f"{names} is complex. Keep its real and imaginary parts as two real arrays."
         leaves = [leaf for leaf in jax.tree.leaves(self.model) if eqx.is_array(leaf)]
         if any(jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4 for x in leaves):
             return "a weight has less than 32 bits. Keep it in float32 and cast it in scan."
-        return None if _named(self.model, lambda _: True) else "there is no array to train."
+        return None if _names_where(self.model, lambda _: True) else "there is no array to train."
 
     def finite_outputs(self) -> str | None:
         for length in self.lengths:
@@ -148,12 +167,14 @@ class ModelChecks:
     def causality(self) -> str | None:
         random = np.random.default_rng(2)
         for model, length in product((self.model, unsaturated(self.model)), self.lengths):
-            ys = self.run(model, xs := self.xs[:length])
-            differ = self.departure(model, model.init_state(), xs, 1e-4)
+            xs = self.xs[:length]
+            ys = self.run(model, xs)
+            differ = self.comparator(model, model.init_state(), xs, 1e-4)
             edges = [cut for cut in range(1, length) if cut % 32 < 2][:_CUTS]
             for cut in sorted({*edges, *random.permutation(np.arange(1, length))[:_CUTS]}):
                 spliced = np.concatenate([xs[:cut], self.others[cut:length]])
-                if (position := differ(self.run(model, spliced)[:cut], ys[:cut])) is not None:
+                position = differ(self.run(model, spliced)[:cut], ys[:cut])
+                if position is not None:
                     return (
                         f"at length {length}, changing the inputs from position {cut} on changes "
                         f"an earlier output, at position {position}."
@@ -161,34 +182,38 @@ class ModelChecks:
         return None
 
     def split_scans(self) -> str | None:
-        """Each length, from the initial state and from a later one, against single steps."""
+        """Compare scans of each length, from the initial state and a later one, with steps."""
         states, outputs = [self.model.init_state()], []
         for x in self.xs[: _capacity(self.model, len(self.xs))]:
             state, y = self.scan(self.model, states[-1], x[None])
             states.append(state)
             outputs.append(np.asarray(y)[0])
-        for length, first in product(self.lengths, (0, _LEAD)):
-            if (end := first + length) > len(outputs):
+        for length, first in product(self.lengths, (0, _WARM_UP)):
+            end = first + length
+            if end > len(outputs):
                 continue
             state, ys = self.scan(self.model, states[first], self.xs[first:end])
-            differ = self.departure(self.model, states[first], self.xs[first:end], 1e-3)
-            if (position := differ(np.asarray(ys), np.stack(outputs[first:end]))) is not None:
+            differ = self.comparator(self.model, states[first], self.xs[first:end], 1e-3)
+            position = differ(np.asarray(ys), np.stack(outputs[first:end]))
+            if position is not None:
                 return (
                     f"one scan of {length} positions gives other outputs than single steps, from "
                     f"position {position} on. scan must start from the state it is given, carry it "
                     "from chunk to chunk, and return all that later outputs need."
                 )
-            if end < len(outputs):
-                after = [
-                    self.scan(self.model, s, self.xs[end][None])[1] for s in (state, states[end])
-                ]
-                padded = [np.concatenate([ys[1:], y]) for y in after]
-                if differ(*padded) is not None or (
-                    length == self.lengths[0] and differ_anywhere(states[end], state, 1e-3)
-                ):
-                    return (
-                        f"one scan of {length} positions ends in another state than single steps."
-                    )
+            if end == len(outputs):
+                continue
+            # Two states are equivalent if they give the same next output.
+            following = self.xs[end][None]
+            found, wanted = (
+                np.concatenate([ys[1:], self.scan(self.model, start, following)[1]])
+                for start in (state, states[end])
+            )
+            # After a short scan, rounding is small enough to compare the states themselves.
+            short = length == self.lengths[0]
+            unequal = short and differ_anywhere(states[end], state, 1e-3)
+            if unequal or differ(found, wanted) is not None:
+                return f"one scan of {length} positions ends in another state than single steps."
         return None
 
     def vmap(self) -> str | None:
@@ -203,15 +228,17 @@ class ModelChecks:
         xs = self.xs[: self.lengths[-1]]
         found = {"random": gradient(self.model, xs), "zero": gradient(self.model, 0 * xs)}
         for inputs, gradients in found.items():
-            if names := _named(gradients, lambda g: not np.isfinite(g).all()):
+            names = _names_where(gradients, lambda g: not np.isfinite(g).all())
+            if names:
                 return f"on {len(xs)} {inputs} inputs, the gradient of {names} is not finite."
-        if not _named(found["random"], np.any):
+        if not _names_where(found["random"], np.any):
             return "every gradient is zero, so training would change nothing."
         return None
 
     def save_and_load(self) -> str | None:
         with tempfile.TemporaryDirectory() as folder:
-            Checkpoint.of({"model": self.model}, {}).save(path := Path(folder, "model.safetensors"))
+            path = Path(folder, "model.safetensors")
+            Checkpoint.of({"model": self.model}, {}).save(path)
             loaded = Checkpoint.read(path).restore("model", shapes_of(self.build_again, seed=1))
         if differ_anywhere(self.run(self.model, self.short), self.run(loaded, self.short), 1e-6):
             return (
