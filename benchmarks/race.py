@@ -50,7 +50,12 @@ class Row:
     flops_per_second: float | None = None
 
 
-def jitted(name: str, function: Callable[..., Any], *arguments: Any, keep: Callable[[Any], Any] = lambda x: x) -> Contender:
+def jitted(
+    name: str,
+    function: Callable[..., Any],
+    *arguments: Any,
+    keep: Callable[[Any], Any] = lambda x: x,
+) -> Contender:
     """A JAX function, whose peak memory is what the compiler plans for it."""
     arrays, rest = eqx.partition(arguments, eqx.is_array)
     began = time.perf_counter()
