@@ -11,6 +11,7 @@ from support import strict_json
 import zoo
 from zoo import analysis
 from zoo.report import style
+from zoo.runs.checkpoint import Checkpoint
 from zoo.runs.directory import RunDirectory
 
 
@@ -43,7 +44,7 @@ def run(trained, cli, monkeypatch):
 
 
 def contents(folder):
-    return {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+    return {file.name: file.read_bytes() for file in Path(folder).glob("[!.]*")}
 
 
 def test_analyses_one_by_one_add_up_to_the_full_one_and_do_not_replace_it(run):
@@ -60,12 +61,12 @@ def test_analyses_one_by_one_add_up_to_the_full_one_and_do_not_replace_it(run):
 
 
 def test_findings_name_their_weights_and_go_with_them(run):
-    last = RunDirectory(run).load_checkpoint(0)
+    last = Checkpoint.newest(RunDirectory(run), 0)
     shutil.rmtree(run / "checkpoints")
-    RunDirectory(run).save_checkpoint(0, 1, replace(last, record=last.record | {"step": 1}))
+    replace(last, metadata=last.metadata | {"step": 1}).save(RunDirectory(run))
     with pytest.warns(UserWarning, match="stands at step 1 of 2"):
         (early,) = zoo.analyze(run)["seeds"]
-    RunDirectory(run).save_checkpoint(0, 2, last)
+    last.save(RunDirectory(run))
     document = zoo.analyze(run, only=["second"])
     (late,) = document["seeds"]
     assert (early["step"], late["step"], document["only"]) == (1, 2, ["second"])

@@ -18,7 +18,7 @@ from zoo.errors import ZooError, summarise
 from zoo.model import SequenceModel, parameter_count
 from zoo.models.reduction import Inputs, relative_error
 from zoo.task import Example, Predictor, SquaredError, Task, sequence_length, with_one_hot
-from zoo.training.batches import draw_compact
+from zoo.training.batches import draw
 from zoo.training.compiling import run_once
 
 LARGE_MODEL = 100_000
@@ -69,7 +69,7 @@ class Subject:
 
     def examples(self, count: int) -> Example:
         """A batch of `count` examples. The inputs of a token task are ids."""
-        return run_once(draw_compact)(self.task, self.key, count)
+        return run_once(draw)(self.task, self.key, count)
 
     @cached_property
     def length(self) -> int:
