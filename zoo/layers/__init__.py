@@ -1,82 +1,95 @@
-"""Gates, recurrences and the containers that assemble them. Each works alone."""
+"""The layers, the parts that they are made of, and the backbone that stacks them.
 
-from zoo.layers.attention import SoftmaxAttention
+The layer `NAME` is the class `<Name>Layer`: `gated-deltanet` is `GatedDeltaNetLayer`. Each is built
+as `(width, *, key, **options)`, and maps `(time, width)` to `(time, width)`.
+"""
+
+from zoo.layers.attention import AttentionLayer
 from zoo.layers.backbone import Backbone, preset, width_of
-from zoo.layers.cells import ElmanLayer, GRULayer, LSTMLayer, elman_layer, gru_layer, lstm_layer
-from zoo.layers.conv import CausalConv
+from zoo.layers.cells import ElmanLayer, GRULayer, LSTMLayer
+from zoo.layers.conv import CausalConv, ConvLayer, uniform_conv
+from zoo.layers.decays import ChannelDecay, HeadDecay
 from zoo.layers.deltanet import DeltaNetLayer
 from zoo.layers.deltaproduct import DeltaProductLayer
 from zoo.layers.dropout import Dropout
-from zoo.layers.gated_conv import GatedConvLayer
 from zoo.layers.gated_deltanet import GatedDeltaNetLayer
-from zoo.layers.gates import GLU, BilinearGate, GateKind, Linear, MLPGate, SideGate, make_gate
+from zoo.layers.gates import GLU, BilinearGate, GateKind, MLPGate, SideGate, make_gate
 from zoo.layers.gla import GLALayer
+from zoo.layers.heads import (
+    AbstractMatrixLayer,
+    l2_normalize,
+    make_qkv,
+    merge_heads,
+    state_shape,
+    write_strength,
+)
 from zoo.layers.kda import KDALayer
-from zoo.layers.linear_attention import LinearAttentionLayer
-from zoo.layers.lru import LRUBlock, LRULayer, lru_layer
-from zoo.layers.mamba import MambaLayer, mamba_layer
+from zoo.layers.linear import Linear, uniform_linear
+from zoo.layers.linear_mha import LinearMHALayer
+from zoo.layers.lru import LRULayer
+from zoo.layers.mamba import MambaLayer
 from zoo.layers.mamba2 import Mamba2Layer
 from zoo.layers.mamba3 import Mamba3Layer
-from zoo.layers.matrix_state import MatrixStateLayer
 from zoo.layers.mesa import MesaLayer
 from zoo.layers.mlstm import MLSTMLayer
-from zoo.layers.norm import RMSNorm
-from zoo.layers.recurrences import DenseRecurrence, DiagonalRecurrence
-from zoo.layers.rg_lru import GriffinBlock, RGLRULayer, rg_lru_layer
+from zoo.layers.norm import HeadNorm, RMSNorm
+from zoo.layers.recurrences import DenseLayer, DiagonalLayer
+from zoo.layers.rg_lru import RGLRULayer
 from zoo.layers.rwkv7 import RWKV7Layer
-from zoo.layers.s5 import S5Block, S5Layer, s5_layer
+from zoo.layers.s5 import S5Layer
 from zoo.layers.slstm import SLSTMLayer
-from zoo.layers.stack import Block, GatedLayer, Stack
+from zoo.layers.stack import AbstractStack, Block, GatedLayer, Stack
 
 __all__ = [
     "GLU",
+    "AbstractMatrixLayer",
+    "AbstractStack",
+    "AttentionLayer",
     "Backbone",
     "BilinearGate",
     "Block",
     "CausalConv",
+    "ChannelDecay",
+    "ConvLayer",
     "DeltaNetLayer",
     "DeltaProductLayer",
-    "DenseRecurrence",
-    "DiagonalRecurrence",
+    "DenseLayer",
+    "DiagonalLayer",
     "Dropout",
     "ElmanLayer",
     "GLALayer",
     "GRULayer",
     "GateKind",
-    "GatedConvLayer",
     "GatedDeltaNetLayer",
     "GatedLayer",
-    "GriffinBlock",
+    "HeadDecay",
+    "HeadNorm",
     "KDALayer",
-    "LRUBlock",
     "LRULayer",
     "LSTMLayer",
     "Linear",
-    "LinearAttentionLayer",
+    "LinearMHALayer",
     "MLPGate",
     "MLSTMLayer",
     "Mamba2Layer",
     "Mamba3Layer",
     "MambaLayer",
-    "MatrixStateLayer",
     "MesaLayer",
     "RGLRULayer",
     "RMSNorm",
     "RWKV7Layer",
-    "S5Block",
     "S5Layer",
     "SLSTMLayer",
     "SideGate",
-    "SoftmaxAttention",
     "Stack",
-    "elman_layer",
-    "gru_layer",
-    "lru_layer",
-    "lstm_layer",
+    "l2_normalize",
     "make_gate",
-    "mamba_layer",
+    "make_qkv",
+    "merge_heads",
     "preset",
-    "rg_lru_layer",
-    "s5_layer",
+    "state_shape",
+    "uniform_conv",
+    "uniform_linear",
     "width_of",
+    "write_strength",
 ]

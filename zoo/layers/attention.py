@@ -11,8 +11,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.errors import ZooError, require_positive
 from zoo.hooks import Caching
-from zoo.layers.gates import Linear
-from zoo.layers.heads import head_size, merge_heads
+from zoo.layers.heads import (
+    head_size,
+    merge_heads,
+)
+from zoo.layers.linear import Linear
 from zoo.model import SequenceModel, State
 
 Heads: TypeAlias = Float[Array, "_ heads size"]
@@ -23,8 +26,8 @@ _BLOCK = 512
 _WINDOW_BLOCK = 32
 
 
-def rotate(x: Float[Array, "time heads size"], positions: Any) -> Float[Array, "time heads size"]:
-    """Rotary positions (Su et al. 2021): channel `i` turns with channel `i + size // 2`."""
+def _rotate(x: Float[Array, "time heads size"], positions: Any) -> Float[Array, "time heads size"]:
+    """Rotary positions (Su et al. 2021): channel `i` is paired with channel `i + size // 2`."""
     half = x.shape[-1] // 2
     frequencies = 10_000.0 ** -(jnp.arange(half, dtype=x.dtype) / max(half, 1))
     angles = jnp.asarray(positions, x.dtype)[:, None, None] * frequencies[None, None]
@@ -33,17 +36,17 @@ def rotate(x: Float[Array, "time heads size"], positions: Any) -> Float[Array, "
     return jnp.concatenate([first * cos - second * sin, first * sin + second * cos, odd], axis=-1)
 
 
-class SoftmaxAttention(SequenceModel, Caching):
+class AttentionLayer(SequenceModel, Caching):
     """Causal softmax attention with rotary positions (Vaswani et al. 2017).
 
-    Its state is a cache of keys, one of values, and how many positions they stand for. A scan from
-    the empty cache runs at any length. Without a window, a later scan that goes past `capacity` is
-    an error wherever the count is known, and gives NaN where it is traced.
+    Its state is a key-value cache and the number of positions in it. A scan from the empty cache
+    runs at any length. Without a window, a later scan that goes past `capacity` raises an error if
+    that number is concrete, and gives NaN if it is traced.
 
     Args:
         heads: The number of heads.
         capacity: The most positions that can be streamed without a window.
-        window: How many positions each one sees, itself included; all by default.
+        window: How many positions each query attends to, its own included; all by default.
     """
 
     to_qkv: tuple[Linear, ...]
@@ -64,9 +67,9 @@ class SoftmaxAttention(SequenceModel, Caching):
         head_size(width, heads)
         require_positive(capacity=capacity, window=window)
         *keys, out_key = jax.random.split(key, 4)
-        query, key_map, value = (Linear(width, width, key=key, use_bias=True) for key in keys)
+        to_query, to_key, to_value = (Linear(width, width, key=key, use_bias=True) for key in keys)
         # Attention starts almost uniform. From sharp random patterns, recall may never be found.
-        self.to_qkv = (*jax.tree.map(lambda weight: 0.1 * weight, (query, key_map)), value)
+        self.to_qkv = (*jax.tree.map(lambda weight: 0.1 * weight, (to_query, to_key)), to_value)
         self.to_out = Linear(width, width, key=out_key)
         self.heads, self.capacity, self.window = heads, capacity, window
 
@@ -80,24 +83,25 @@ class SoftmaxAttention(SequenceModel, Caching):
     def init_state(self) -> State:
         positions = self.window - 1 if self.window else self.capacity
         shape = (positions, self.heads, self.in_size // self.heads)
-        # A NumPy count stays known under `jit`, which lets `scan` skip the cache's empty part.
+        # A NumPy count stays concrete under `jit`, which lets `scan` skip the cache's empty part.
         return jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32), np.zeros((), np.int32)
 
     def scan(
         self, state: State, xs: Float[Array, "time width"]
     ) -> tuple[State, Float[Array, "time width"]]:
         q, k, v = (linear(xs).reshape(len(xs), self.heads, -1) for linear in self.to_qkv)
-        # A weight of 0 does not hide a value that is NaN or infinite from earlier queries. The mask
-        # does hide a key, so the key carries the fault to exactly the queries that see it.
+        # An attention weight of 0 does not hide a NaN or infinite value from earlier queries, but
+        # the mask does hide a key. Moving the NaN to the key spoils only the queries that see it.
         finite = jnp.isfinite(v).all(-1, keepdims=True)
         k, v = jnp.where(finite, k, jnp.nan), jnp.where(finite, v, 0)
-        state, ys = (_sliding if self.window else _growing)(state, q, k, v)
+        state, ys = (_attend_in_window if self.window else _attend_to_all)(state, q, k, v)
         return state, self.to_out(merge_heads(ys))
 
 
-def _growing(state: State, q: Heads, k: Heads, v: Heads) -> tuple[State, Heads]:
+def _attend_to_all(state: State, q: Heads, k: Heads, v: Heads) -> tuple[State, Heads]:
     """Attend to every position so far. The cache fills from its start, with rotated keys."""
-    (*caches, count), time, capacity = state, len(q), len(state[0])
+    *caches, count = state
+    time, capacity = len(q), len(caches[0])
     known = not _traced(count)
     past = int(count) if known else 0
     if past and past + time > capacity:
@@ -106,7 +110,7 @@ def _growing(state: State, q: Heads, k: Heads, v: Heads) -> tuple[State, Heads]:
             f"{capacity}. Raise the option capacity, or set a window."
         )
     positions = count + jnp.arange(time, dtype=jnp.int32)
-    q, k = rotate(q, positions), rotate(k, positions)
+    q, k = _rotate(q, positions), _rotate(k, positions)
     pairs = list(zip(caches, (k, v), strict=True))
     if time > capacity:
         # Only a scan from the empty cache gets here legally, and it reads nothing from the cache.
@@ -125,13 +129,14 @@ def _growing(state: State, q: Heads, k: Heads, v: Heads) -> tuple[State, Heads]:
     return (*caches, count + time), jnp.where(fits[:, None, None], ys, jnp.nan)
 
 
-def _sliding(state: State, q: Heads, k: Heads, v: Heads) -> tuple[State, Heads]:
+def _attend_in_window(state: State, q: Heads, k: Heads, v: Heads) -> tuple[State, Heads]:
     """Attend within the window. The cache holds the latest positions at its end.
 
-    Scores depend only on distances, so keys are kept unrotated and turned by their place among
-    those in reach. No angle or count then grows with the length of the stream.
+    Scores depend only on distances, so keys are cached unrotated, and rotated by their index in
+    the block. No angle or count then grows with the length of the stream.
     """
-    (*caches, count), time, kept = state, len(q), len(state[0])
+    *caches, count = state
+    time, kept = len(q), len(caches[0])
     k, v = (jnp.concatenate(pair) for pair in zip(caches, (k, v), strict=True))
     arrays = jnp if _traced(count) else np
     state = k[time:], v[time:], arrays.asarray(arrays.minimum(count + time, kept), np.int32)
@@ -144,7 +149,7 @@ def _sliding(state: State, q: Heads, k: Heads, v: Heads) -> tuple[State, Heads]:
     def block(first: Any, q: Heads) -> Heads:
         keys, values = (jax.lax.dynamic_slice_in_dim(x, first, past + len(q)) for x in (k, v))
         places = jnp.arange(len(keys), dtype=jnp.int32)
-        q, keys = rotate(q, places[past:]), rotate(keys, places)
+        q, keys = _rotate(q, places[past:]), _rotate(keys, places)
         return _attend(q, keys, values, past, window=kept + 1, oldest=past - count - first)
 
     return state, _in_blocks(block, q, size)
@@ -153,9 +158,9 @@ def _sliding(state: State, q: Heads, k: Heads, v: Heads) -> tuple[State, Heads]:
 def _attend(
     q: Heads, k: Heads, v: Heads, first: Any, window: int | None = None, oldest: Any = 0
 ) -> Heads:
-    """Query `i` stands at key `first + i`. With a window, keys before `oldest` are empty.
+    """Query `i` is at the position of key `first + i`. With a window, keys before `oldest` are empty.
 
-    `jax.nn.dot_product_attention` takes its softmax in float32, whatever the inputs' type.
+    This is not `jax.nn.dot_product_attention`, which takes a float64 softmax in float32.
     """
     at, places = (jnp.arange(len(x), dtype=jnp.int32) for x in (q, k))
     distance = (first + at)[:, None] - places[None]

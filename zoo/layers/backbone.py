@@ -2,58 +2,39 @@
 
 import functools
 import inspect
-import types
-from collections.abc import Callable, Collection, Iterable
-from typing import (
-    Annotated,
-    Any,
-    NamedTuple,
-    TypedDict,
-    TypeVar,
-    Unpack,
-    cast,
-    get_args,
-    get_origin,
-    get_type_hints,
-)
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Annotated, Any, TypedDict, TypeVar, Unpack, cast, get_args, get_type_hints
 
 from zoo.errors import suggest
 from zoo.layers.gates import GateKind
+from zoo.registry.options import REQUIRED, Option
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_REQUIRED = inspect.Parameter.empty
-
-
-class _Option(NamedTuple):
-    default: Any
-    help: str
-
 
 class Layout(TypedDict, total=False):
-    """The backbone's options but for its gates, for a model that has gates of its own."""
+    """The options of `Backbone` without its gates, for a model that has gates of its own."""
 
-    hidden_size: Annotated[int, _Option(_REQUIRED, "The width of every layer.")]
-    layers: Annotated[int, _Option(1, "How many layers are stacked.")]
-    norm: Annotated[
-        bool, _Option(False, "RMS-normalise the input of each layer and of the readout.")
-    ]
-    skip: Annotated[bool, _Option(False, "Add each layer's input to its output.")]
-    mlp_ratio: Annotated[
-        int, _Option(0, "Follow each layer with an MLP block this many times as wide; 0 for none.")
-    ]
-    tie: Annotated[bool, _Option(False, "Use the embedding as the readout too.")]
-    dropout: Annotated[
-        float,
-        _Option(0.0, "The share of the embedding and of each block's output zeroed in training."),
-    ]
+    hidden_size: Annotated[int, REQUIRED, "The width of every layer."]
+    layers: Annotated[int, 1, "How many layers are stacked."]
+    norm: Annotated[bool, False, "RMS-normalise the input of each layer and of the readout."]
+    skip: Annotated[bool, False, "Add each layer's input to its output."]
+    mlp_ratio: Annotated[int, 0, "Follow each layer with an MLP this many times as wide; 0: none."]
+    tie: Annotated[bool, False, "Use the embedding as the readout too."]
+    dropout: Annotated[float, 0.0, "The dropout probability after the embedding and each block."]
 
 
 class Backbone(Layout, total=False):
-    """The options of `Stack`, and of every preset of it."""
+    """The options of `Stack` and of its presets, each annotated with its default and meaning."""
 
-    input_gate: Annotated[GateKind, _Option("none", "The gate before each layer.")]
-    output_gate: Annotated[GateKind, _Option("none", "The gate after each layer.")]
+    input_gate: Annotated[GateKind, "none", "The gate before each layer."]
+    output_gate: Annotated[GateKind, "none", "The gate after each layer."]
+
+
+BACKBONE_OPTIONS = {
+    name: Option(name, *get_args(hint))
+    for name, hint in get_type_hints(Backbone, include_extras=True).items()
+}
 
 
 def preset(**defaults: Unpack[Backbone]) -> Callable[[F], F]:
@@ -70,76 +51,57 @@ def preset(**defaults: Unpack[Backbone]) -> Callable[[F], F]:
     Args:
         defaults: The options whose defaults differ from `Stack`'s.
     """
+    return with_options(BACKBONE_OPTIONS, defaults)
+
+
+def width_of(backbone: Layout) -> int:
+    """`backbone["hidden_size"]`, which static checkers cannot know that `preset` has filled in."""
+    return cast(dict[str, int], backbone)["hidden_size"]
+
+
+def with_options(options: Mapping[str, Option], defaults: Mapping[str, Any]) -> Callable[[F], F]:
+    """A decorator that replaces a function's `**kwargs` by these options.
+
+    The registry reads options from a signature and a docstring, so both list each one. An option
+    that the function declares itself is left as it is.
+    """
 
     def decorate(function: F) -> F:
-        declared = _declared(function)
-        _refuse_unknown(function, defaults, declared)
-        filled = {name: option.default for name, (_, option) in declared.items()} | defaults
-        signature = _spelled_out(
-            function,
-            [
-                inspect.Parameter(
-                    name, inspect.Parameter.KEYWORD_ONLY, default=filled[name], annotation=kind
-                )
-                for name, (kind, _) in declared.items()
-            ],
-        )
+        signature = inspect.signature(function)
+        *own, rest = signature.parameters.values()
+        if not own or rest.kind is not rest.VAR_KEYWORD:
+            raise TypeError(
+                f"{function.__qualname__}() must end in `**backbone: Unpack[Backbone]`."
+            )
+        added = [option for name, option in options.items() if name not in signature.parameters]
+        _refuse_unknown(function, defaults, [option.name for option in added])
+        values = {option.name: option.default for option in added} | dict(defaults)
+        parameters = [
+            inspect.Parameter(o.name, rest.KEYWORD_ONLY, default=values[o.name], annotation=o.type)
+            for o in added
+        ]
+        last = [p for p in own if p.kind is p.KEYWORD_ONLY and p.default is not p.empty]
+        first = [p for p in own if p not in last]
+        signature = signature.replace(parameters=first + parameters + last)
 
         @functools.wraps(function)
         def with_defaults(*args: Any, **given: Any) -> Any:
             _refuse_unknown(function, given, signature.parameters)
-            arguments = filled | given
-            if missing := [name for name in filled if arguments[name] is _REQUIRED]:
-                raise TypeError(f"{function.__qualname__}() needs the argument '{missing[0]}'.")
+            arguments = values | given
+            for name in values:
+                if arguments[name] is REQUIRED:
+                    raise TypeError(f"{function.__qualname__}() needs the argument '{name}'.")
             return function(*args, **arguments)
 
-        annotations = {name: p.annotation for name, p in signature.parameters.items()}
-        annotations["return"] = signature.return_annotation
-        with_defaults.__annotations__ = {k: v for k, v in annotations.items() if v is not _REQUIRED}
+        # The new entries come first, so that the function's own entry for an option wins.
+        entries = "".join(f"    {option.name}: {option.help}\n" for option in added)
+        docstring = inspect.cleandoc(function.__doc__ or "")
+        text, _, own_entries = f"\n{docstring}\n".partition("\nArgs:\n")
+        with_defaults.__doc__ = f"{text.strip()}\n\nArgs:\n{entries}{own_entries}"
         with_defaults.__signature__ = signature  # pyright: ignore[reportAttributeAccessIssue]
-        with_defaults.__doc__ = with_help(function.__doc__, function)
         return cast(F, with_defaults)
 
     return decorate
-
-
-def width_of(backbone: Layout) -> int:
-    """The `hidden_size` that `preset` fills in, which a static checker takes to be optional."""
-    return cast(dict[str, int], backbone)["hidden_size"]
-
-
-def with_help(docstring: str | None, function: Callable[..., Any]) -> str:
-    """The docstring with an `Args:` entry for each of the function's backbone options.
-
-    The new entries come first, so that one that the docstring has already is the one that counts.
-    """
-    entries = "".join(f"    {name}: {o.help}\n" for name, (_, o) in _declared(function).items())
-    before, _, after = f"\n{inspect.cleandoc(docstring or '')}\n".partition("\nArgs:\n")
-    return f"{before.strip()}\n\nArgs:\n{entries}{after}"
-
-
-def _declared(function: Callable[..., Any]) -> dict[str, tuple[Any, _Option]]:
-    """The type, default and help of each option that the function's `**backbone` stands for."""
-    function = inspect.unwrap(function)
-    parameters = inspect.signature(function).parameters.values()
-    rest = {p.name: p.annotation for p in parameters if p.kind is p.VAR_KEYWORD}
-    # Only this annotation is evaluated: others may name what exists for static checkers alone.
-    hints = get_type_hints(types.SimpleNamespace(__annotations__=rest), function.__globals__)
-    unpacked = [get_args(hint)[0] for hint in hints.values() if get_origin(hint) is Unpack]
-    if unpacked not in ([Backbone], [Layout]):
-        raise TypeError(f"{function.__qualname__}() must end in `**backbone: Unpack[Backbone]`.")
-    options = get_type_hints(unpacked[0], include_extras=True)
-    return {name: (get_args(hint)[0], get_args(hint)[1]) for name, hint in options.items()}
-
-
-def _spelled_out(
-    function: Callable[..., Any], options: list[inspect.Parameter]
-) -> inspect.Signature:
-    """The function's signature without `**backbone`, and with the options ahead of its own."""
-    signature = inspect.signature(function)
-    *own, _ = signature.parameters.values()
-    last = [p for p in own if p.kind is p.KEYWORD_ONLY and p.default is not _REQUIRED]
-    return signature.replace(parameters=[*(p for p in own if p not in last), *options, *last])
 
 
 def _refuse_unknown(

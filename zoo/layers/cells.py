@@ -14,51 +14,50 @@ from zoo.ops.cell import Arrays, cell_scan, gate_inputs
 from zoo.ops.lstm import lstm_scan
 
 
-class _CellLayer(SequenceModel, Foldable):
-    """Weights for a number of gates, uniform on `±1/√hidden` at first."""
+class _AbstractCell(SequenceModel, Foldable):
+    """The weights of a cell's gates, initialised uniform on `±1/√width`."""
 
-    input_weight: Float[Array, "gates hidden in"]
-    hidden_weight: Float[Array, "gates hidden hidden"]
-    bias: Float[Array, "gates hidden"]
+    input_weight: Float[Array, "gates width in"]
+    hidden_weight: Float[Array, "gates width width"]
+    bias: Float[Array, "gates width"]
 
-    def __init__(self, in_size: int, hidden_size: int, gates: int, key: PRNGKeyArray) -> None:
-        require_positive(in_size=in_size, hidden_size=hidden_size)
-        shape = (gates, hidden_size, in_size + hidden_size + 1)
-        weights = jax.random.uniform(key, shape, minval=-1.0) * hidden_size**-0.5
-        self.input_weight = weights[..., :in_size]
-        self.hidden_weight = weights[..., in_size:-1]
+    def __init__(self, width: int, gates: int, key: PRNGKeyArray) -> None:
+        require_positive(width=width)
+        weights = jax.random.uniform(key, (gates, width, 2 * width + 1), minval=-1.0) * width**-0.5
+        self.input_weight = weights[..., :width]
+        self.hidden_weight = weights[..., width:-1]
         self.bias = weights[..., -1]
 
     @property
     def in_size(self) -> int:
         return self.input_weight.shape[2]
 
-    def after(self, matrix: Float[Array, "in raw"]) -> "_CellLayer":
-        """The layer that reads `x` as this one reads `matrix @ x`."""
+    def after(self, matrix: Float[Array, "in raw"]) -> "_AbstractCell":
         return eqx.tree_at(lambda layer: layer.input_weight, self, self.input_weight @ matrix)
 
-    def _zeros(self) -> Float[Array, " hidden"]:
+    def _zeros(self) -> Float[Array, " width"]:
         return jnp.zeros(self.bias.shape[1], jnp.float32)
 
 
-class LSTMLayer(_CellLayer):
-    """`c_t = σ(f) ⊙ c_{t-1} + σ(i) ⊙ tanh(g)` and `h_t = σ(o) ⊙ tanh(c_t)`.
+class LSTMLayer(_AbstractCell):
+    """Long short-term memory (Hochreiter and Schmidhuber 1997), with a forget gate.
 
-    Each of `i, f, g, o` is `W_x x_t + W_h h_{t-1} + b`. The forget bias starts 1 higher.
+    `c_t = σ(f) ⊙ c_{t-1} + σ(i) ⊙ tanh(g)` and `h_t = σ(o) ⊙ tanh(c_t)`. Each of `i, f, g, o` is
+    `W_x x_t + W_h h_{t-1} + b`. The forget bias is initialised 1 higher than the others.
     """
 
-    def __init__(self, in_size: int, hidden_size: int, *, key: PRNGKeyArray) -> None:
-        super().__init__(in_size, hidden_size, 4, key)
+    def __init__(self, width: int, *, key: PRNGKeyArray) -> None:
+        super().__init__(width, 4, key)
         self.bias = self.bias.at[1].add(1.0)
 
-    after = _CellLayer.after
+    after = _AbstractCell.after  # A class that defines `scan` does not inherit it.
 
     def init_state(self) -> Arrays:
         return self._zeros(), self._zeros()
 
     def scan(
         self, state: Arrays, xs: Float[Array, "time in"]
-    ) -> tuple[Arrays, Float[Array, "time hidden"]]:
+    ) -> tuple[Arrays, Float[Array, "time width"]]:
         return lstm_scan(self.input_weight, self.hidden_weight, self.bias, xs, state)
 
 
@@ -68,26 +67,27 @@ def _gru(state: Arrays, x: Arrays, h: Arrays) -> Arrays:
     return (n + z * (state[0] - n),)
 
 
-class GRULayer(_CellLayer):
-    """`h_t = (1 - z) ⊙ n + z ⊙ h_{t-1}` with `n = tanh(W_x x_t + b + r ⊙ (W_h h_{t-1} + b_n))`.
+class GRULayer(_AbstractCell):
+    """Gated recurrent units (Cho et al. 2014).
 
+    `h_t = (1 - z) ⊙ n + z ⊙ h_{t-1}` with `n = tanh(W_x x_t + b + r ⊙ (W_h h_{t-1} + b_n))`.
     Each of `r, z` is `σ(W_x x_t + W_h h_{t-1} + b)`.
     """
 
-    candidate_bias: Float[Array, " hidden"]
+    candidate_bias: Float[Array, " width"]
 
-    def __init__(self, in_size: int, hidden_size: int, *, key: PRNGKeyArray) -> None:
-        super().__init__(in_size, hidden_size, 3, key)
-        self.candidate_bias = jnp.zeros(hidden_size)
+    def __init__(self, width: int, *, key: PRNGKeyArray) -> None:
+        super().__init__(width, 3, key)
+        self.candidate_bias = jnp.zeros(width)
 
-    after = _CellLayer.after
+    after = _AbstractCell.after
 
     def init_state(self) -> Arrays:
         return (self._zeros(),)
 
     def scan(
         self, state: Arrays, xs: Float[Array, "time in"]
-    ) -> tuple[Arrays, Float[Array, "time hidden"]]:
+    ) -> tuple[Arrays, Float[Array, "time width"]]:
         projected = gate_inputs(self.input_weight, self.bias, xs)
         bias = jnp.broadcast_to(self.candidate_bias, projected[0].shape)
         return cell_scan(_gru, self.hidden_weight, (*projected, bias), state)
@@ -97,38 +97,26 @@ def _elman(_state: Arrays, x: Arrays, h: Arrays) -> Arrays:
     return (jnp.tanh(x[0] + h[0]),)
 
 
-class ElmanLayer(_CellLayer, Spectral):
-    """`h_t = tanh(W_x x_t + W_h h_{t-1} + b)`."""
+class ElmanLayer(_AbstractCell, Spectral):
+    """The plain tanh recurrence (Elman 1990).
 
-    def __init__(self, in_size: int, hidden_size: int, *, key: PRNGKeyArray) -> None:
-        super().__init__(in_size, hidden_size, 1, key)
+    `h_t = tanh(W_x x_t + W_h h_{t-1} + b)`.
+    """
 
-    def eigenvalues(self) -> Inexact[np.ndarray, " hidden"]:
+    def __init__(self, width: int, *, key: PRNGKeyArray) -> None:
+        super().__init__(width, 1, key)
+
+    def eigenvalues(self) -> Inexact[np.ndarray, " width"]:
         """The eigenvalues of `W_h`."""
         return np.linalg.eigvals(np.asarray(self.hidden_weight[0], np.float64))
 
-    after = _CellLayer.after
+    after = _AbstractCell.after
 
     def init_state(self) -> Arrays:
         return (self._zeros(),)
 
     def scan(
         self, state: Arrays, xs: Float[Array, "time in"]
-    ) -> tuple[Arrays, Float[Array, "time hidden"]]:
+    ) -> tuple[Arrays, Float[Array, "time width"]]:
         projected = gate_inputs(self.input_weight, self.bias, xs)
         return cell_scan(_elman, self.hidden_weight, projected, state)
-
-
-def lstm_layer(width: int, *, key: PRNGKeyArray) -> LSTMLayer:
-    """Long short-term memory (Hochreiter and Schmidhuber 1997), with a forget gate."""
-    return LSTMLayer(width, width, key=key)
-
-
-def gru_layer(width: int, *, key: PRNGKeyArray) -> GRULayer:
-    """Gated recurrent units (Cho et al. 2014)."""
-    return GRULayer(width, width, key=key)
-
-
-def elman_layer(width: int, *, key: PRNGKeyArray) -> ElmanLayer:
-    """The plain tanh recurrence (Elman 1990)."""
-    return ElmanLayer(width, width, key=key)

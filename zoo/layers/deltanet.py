@@ -5,23 +5,22 @@ import jax
 from jax.nn import silu
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from zoo.layers.gates import Linear
 from zoo.layers.heads import (
     NORM_EPS,
-    HeadLayer,
+    AbstractMatrixLayer,
+    l2_normalize,
     make_qkv,
     merge_heads,
     state_shape,
-    unit,
     write_strength,
 )
+from zoo.layers.linear import Linear, uniform_linear
 from zoo.layers.norm import RMSNorm
-from zoo.layers.uniform import uniform_linear
 from zoo.model import State
 from zoo.ops import each_head
 
 
-class DeltaNetLayer(HeadLayer):
+class DeltaNetLayer(AbstractMatrixLayer):
     """Linear attention that overwrites what a key held, by the delta rule (Yang et al. 2024).
 
     In each head, `S_t = S_{t-1} + β_t k_t (v_t - S_{t-1}ᵀ k_t)ᵀ`, with `β = σ(W_β x)` and queries
@@ -30,15 +29,14 @@ class DeltaNetLayer(HeadLayer):
     Args:
         heads: The number of heads.
         state_size: The size of each head's keys; `width / heads` by default.
-        expand: The number of value channels per unit of width.
-        conv_size: How many positions the short convolution sees; 0 for none.
+        expand: The size of all heads' values together, as a multiple of the width.
+        conv_size: The kernel size of the short convolution; 0 for none.
         negative: Let β reach 2, and so an eigenvalue reach -1 (Grazzi et al. 2025).
     """
 
     to_beta: Linear
     norm: RMSNorm
     to_out: Linear
-    query_scale: float = eqx.field(static=True)
     negative: bool = eqx.field(static=True)
 
     def __init__(
@@ -52,19 +50,21 @@ class DeltaNetLayer(HeadLayer):
         conv_size: int = 4,
         negative: bool = False,
     ) -> None:
-        self.shape = _, key_size, value_size = state_shape(width, heads, state_size, expand)
-        inner, keys = expand * width, iter(jax.random.split(key, 8))
+        self.shape = state_shape(width, heads, state_size, expand)
+        _, key_size, value_size = self.shape
+        inner = expand * width
+        keys = iter(jax.random.split(key, 8))
         self.to_qkv, self.convs = make_qkv(width, heads * key_size, inner, conv_size, keys)
         self.to_beta = uniform_linear(width, heads, key=next(keys))
         self.norm = RMSNorm(value_size, eps=NORM_EPS)
         self.to_out = uniform_linear(inner, width, key=next(keys))
-        self.query_scale, self.negative = key_size**-0.5, negative
+        self.negative = negative
 
     def scan(
         self, state: State, xs: Float[Array, "time width"]
     ) -> tuple[State, Float[Array, "time width"]]:
         windows, (q, k, v) = self.qkv(state[0], xs)
-        q, k, v = unit(silu(q)) * self.query_scale, unit(silu(k)), silu(v)
+        q, k, v = l2_normalize(silu(q)) * q.shape[-1] ** -0.5, l2_normalize(silu(k)), silu(v)
         beta = write_strength(self.to_beta(xs), self.negative)
         matrices, ys = each_head(q, k, v, state[1], beta=beta)
         return (windows, matrices), self.to_out(merge_heads(self.norm(ys)))

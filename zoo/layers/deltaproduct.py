@@ -7,25 +7,33 @@ from jax.nn import silu
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.errors import require_positive
-from zoo.layers import heads as parts
-from zoo.layers.conv import require_conv_size
-from zoo.layers.gates import Linear
-from zoo.layers.heads import HeadDecay, HeadLayer, merge_heads, unit, write_strength
+from zoo.layers.conv import require_conv_size, uniform_conv
+from zoo.layers.decays import HeadDecay
+from zoo.layers.heads import (
+    NORM_EPS,
+    AbstractMatrixLayer,
+    l2_normalize,
+    merge_heads,
+    state_shape,
+    write_strength,
+)
+from zoo.layers.linear import Linear, uniform_linear
 from zoo.layers.norm import RMSNorm
-from zoo.layers.uniform import uniform_conv, uniform_linear
 from zoo.model import State
 from zoo.ops import each_head
 
 
-def _apart(x: Float[Array, "time writes *size"], heads: int) -> Float[Array, "_ heads *size"]:
-    """Each token's steps as positions of their own.
+def _as_positions(
+    x: Float[Array, "time writes *size"], heads: int
+) -> Float[Array, "_ heads *size"]:
+    """Give each of a token's steps a position of its own.
 
-    On a mesh, JAX follows a reshape that splits axes or merges them, but not one that does both.
+    It takes two reshapes, since JAX cannot shard one that both splits and merges axes.
     """
     return jax.lax.collapse(x.reshape(len(x), -1, heads, *x.shape[2:]), 0, 2)
 
 
-class DeltaProductLayer(HeadLayer):
+class DeltaProductLayer(AbstractMatrixLayer):
     """Several steps of the delta rule for each token (Siems et al. 2025).
 
     In each head the state decays once, as in `GatedDeltaNetLayer`. Then, for each of the token's
@@ -35,8 +43,8 @@ class DeltaProductLayer(HeadLayer):
     Args:
         heads: The number of heads.
         state_size: The size of each head's keys; `width / heads` by default.
-        expand: The number of value channels per unit of width.
-        conv_size: How many positions the short convolution sees; 0 for none.
+        expand: The size of all heads' values together, as a multiple of the width.
+        conv_size: The kernel size of the short convolution; 0 for none.
         steps: How many keys and values each token writes.
         negative: Let β reach 2, and so an eigenvalue reach -1.
         gated: Decay the state, and gate the output with `silu(W_side x)`.
@@ -64,36 +72,37 @@ class DeltaProductLayer(HeadLayer):
     ) -> None:
         require_positive(steps=steps)
         require_conv_size(conv_size)
-        self.shape = _, key_size, value_size = parts.state_shape(width, heads, state_size, expand)
-        inner, keys = expand * width, iter(jax.random.split(key, 10))
+        self.shape = state_shape(width, heads, state_size, expand)
+        _, key_size, value_size = self.shape
+        inner = expand * width
+        keys = iter(jax.random.split(key, 10))
         sizes = (heads * key_size, steps * heads * key_size, steps * inner)
         self.to_qkv = tuple(uniform_linear(width, size, key=next(keys)) for size in sizes)
         self.convs = tuple(uniform_conv(n, conv_size, key=next(keys)) for n in sizes if conv_size)
         self.to_beta = uniform_linear(width, steps * heads, key=next(keys))
-        self.norm = RMSNorm(value_size, eps=parts.NORM_EPS)
+        self.norm = RMSNorm(value_size, eps=NORM_EPS)
         self.to_out = uniform_linear(inner, width, key=next(keys))
-        self.decay, self.to_side, self.negative = None, None, negative
+        self.negative = negative
+        self.decay = self.to_side = None
         if gated:
-            self.decay = HeadDecay(
-                width, heads, key=next(keys), a_min=parts.NEAR_ZERO, linear=uniform_linear
-            )
+            self.decay = HeadDecay(width, heads, key=next(keys))
             self.to_side = uniform_linear(width, inner, key=next(keys))
 
     def scan(
         self, state: State, xs: Float[Array, "time width"]
     ) -> tuple[State, Float[Array, "time width"]]:
         windows, (q, k, v) = self.qkv(state[0], xs)
-        heads, key_size, _ = self.shape
-        q, k, v = unit(silu(q)) * key_size**-0.5, unit(silu(k)), silu(v)
+        heads = self.shape[0]
+        q, k, v = l2_normalize(silu(q)) * q.shape[-1] ** -0.5, l2_normalize(silu(k)), silu(v)
         beta = write_strength(self.to_beta(xs), self.negative)
         # A token becomes `steps` positions: the first one decays, and the last one is read.
         steps = k.shape[1] // heads
-        k, v, beta = (_apart(x, heads) for x in (k, v, beta))
+        k, v, beta = (_as_positions(x, heads) for x in (k, v, beta))
         log_decay = None
         if self.decay:
             log_decay = jnp.pad(self.decay(xs), [(0, 0), (0, (steps - 1) * heads)])
-            log_decay = _apart(log_decay, heads)[..., None]
-        q = _apart(jnp.tile(q, (1, steps, 1)), heads)
+            log_decay = _as_positions(log_decay, heads)[..., None]
+        q = _as_positions(jnp.tile(q, (1, steps, 1)), heads)
         matrices, ys = each_head(q, k, v, state[1], log_decay=log_decay, beta=beta)
         ys = merge_heads(self.norm(ys[steps - 1 :: steps]))
         return (windows, matrices), self.to_out(ys * silu(self.to_side(xs)) if self.to_side else ys)

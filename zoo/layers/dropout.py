@@ -1,4 +1,4 @@
-"""Dropout that keeps a model keyless."""
+"""Dropout that holds its own PRNG key, so that a model's `scan` takes none."""
 
 import equinox as eqx
 import jax
@@ -18,7 +18,7 @@ class Dropout(eqx.Module, Stochastic):
 
     Args:
         rate: The probability, at least 0 and less than 1.
-        key: What the mask is drawn from; `None` for no mask.
+        key: The PRNG key of the mask; `None` for no mask.
     """
 
     rate: float = eqx.field(static=True)

@@ -1,21 +1,21 @@
-"""From rows or token ids to the backbone's width and, with tied weights, back."""
+"""The backbone's embedding of feature vectors or token ids."""
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from zoo._inputs import take_rows
-from zoo.layers.gates import Linear, random_weight, with_constant
+from zoo.layers.linear import Linear, random_weight, with_constant
 from zoo.ops import project
 
 Inputs = Float[Array, "time in"] | Int[Array, " time"]
 
 
 class TiedEmbedding(eqx.Module):
-    """One vector for each token, which both stands for it and scores it as an output.
+    """One vector for each token, used both as its embedding and as its readout weights.
 
-    The entries start with deviation `1/√width`, which gives the logits of a normalised state a
-    deviation of 1. `Stack` keeps the input's own logit from standing out.
+    The entries are initialised with variance `1 / width`, which gives the logits of a normalised
+    state a variance of 1.
     """
 
     weight: Float[Array, "vocabulary width"]
@@ -29,16 +29,16 @@ class TiedEmbedding(eqx.Module):
 
 
 def embed(embedding: Linear | TiedEmbedding, xs: Inputs) -> Float[Array, "time width"]:
-    """Multiply rows into the embedding, or look ids up in it. A `Linear` one reads `[x; 1]`."""
+    """Embed vectors by a product, and ids by a lookup. A `Linear` embedding reads `[x; 1]`."""
     weight = embedding.weight
     if isinstance(embedding, TiedEmbedding):
-        return _rows(weight, xs) if xs.ndim == 1 else xs @ weight
+        return _look_up(weight, xs) if xs.ndim == 1 else xs @ weight
     if xs.ndim == 1:
-        return _rows(weight[:, :-1].T, xs) + weight[None, :, -1]
+        return _look_up(weight[:, :-1].T, xs) + weight[None, :, -1]
     return embedding(with_constant(xs))
 
 
-def _rows(
+def _look_up(
     table: Float[ArrayLike, "vocabulary width"], ids: Int[Array, " time"]
 ) -> Float[Array, "time width"]:
     rows = take_rows(table, ids)

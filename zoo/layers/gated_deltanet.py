@@ -5,25 +5,23 @@ import jax
 from jax.nn import silu
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from zoo.layers.gates import Linear
+from zoo.layers.decays import HeadDecay
 from zoo.layers.heads import (
-    NEAR_ZERO,
     NORM_EPS,
-    HeadDecay,
-    HeadLayer,
+    AbstractMatrixLayer,
+    l2_normalize,
     make_qkv,
     merge_heads,
     state_shape,
-    unit,
     write_strength,
 )
+from zoo.layers.linear import Linear, uniform_linear
 from zoo.layers.norm import RMSNorm
-from zoo.layers.uniform import uniform_linear
 from zoo.model import State
 from zoo.ops import each_head
 
 
-class GatedDeltaNetLayer(HeadLayer):
+class GatedDeltaNetLayer(AbstractMatrixLayer):
     """The delta rule with a decay for each head (Yang, Kautz and Hatamizadeh 2025).
 
     In each head, `P_t = α_t S_{t-1}` and `S_t = P_t + β_t k_t (v_t - P_tᵀ k_t)ᵀ`, with
@@ -33,8 +31,8 @@ class GatedDeltaNetLayer(HeadLayer):
     Args:
         heads: The number of heads.
         state_size: The size of each head's keys; `width / heads` by default.
-        expand: The number of value channels per unit of width.
-        conv_size: How many positions the short convolution sees; 0 for none.
+        expand: The size of all heads' values together, as a multiple of the width.
+        conv_size: The kernel size of the short convolution; 0 for none.
         negative: Let β reach 2, and so an eigenvalue reach -1 (Grazzi et al. 2025).
     """
 
@@ -43,7 +41,6 @@ class GatedDeltaNetLayer(HeadLayer):
     to_side: Linear
     norm: RMSNorm
     to_out: Linear
-    query_scale: float = eqx.field(static=True)
     negative: bool = eqx.field(static=True)
 
     def __init__(
@@ -57,21 +54,24 @@ class GatedDeltaNetLayer(HeadLayer):
         conv_size: int = 4,
         negative: bool = False,
     ) -> None:
-        self.shape = _, key_size, value_size = state_shape(width, heads, state_size, expand)
-        inner, keys = expand * width, iter(jax.random.split(key, 10))
+        self.shape = state_shape(width, heads, state_size, expand)
+        _, key_size, value_size = self.shape
+        inner = expand * width
+        keys = iter(jax.random.split(key, 10))
         self.to_qkv, self.convs = make_qkv(width, heads * key_size, inner, conv_size, keys)
-        self.decay = HeadDecay(width, heads, key=next(keys), a_min=NEAR_ZERO, linear=uniform_linear)
+        self.decay = HeadDecay(width, heads, key=next(keys))
         self.to_beta = uniform_linear(width, heads, key=next(keys))
         self.to_side = uniform_linear(width, inner, key=next(keys))
         self.norm = RMSNorm(value_size, eps=NORM_EPS)
         self.to_out = uniform_linear(inner, width, key=next(keys))
-        self.query_scale, self.negative = key_size**-0.5, negative
+        self.negative = negative
 
     def scan(
         self, state: State, xs: Float[Array, "time width"]
     ) -> tuple[State, Float[Array, "time width"]]:
         windows, (q, k, v) = self.qkv(state[0], xs)
-        q, k, v = unit(silu(q)) * self.query_scale, unit(silu(k)), silu(v)
-        log_decay, beta = self.decay(xs)[..., None], write_strength(self.to_beta(xs), self.negative)
+        q, k, v = l2_normalize(silu(q)) * q.shape[-1] ** -0.5, l2_normalize(silu(k)), silu(v)
+        log_decay = self.decay(xs)[..., None]
+        beta = write_strength(self.to_beta(xs), self.negative)
         matrices, ys = each_head(q, k, v, state[1], log_decay=log_decay, beta=beta)
         return (windows, matrices), self.to_out(merge_heads(self.norm(ys)) * silu(self.to_side(xs)))

@@ -1,61 +1,24 @@
-"""Maps that act on each position alone. All accept any leading axes."""
+"""Gates that stand before or after a recurrence. Each acts on the last axis alone."""
 
-from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
+import abc
+from typing import TYPE_CHECKING, Literal, Self, TypeAlias, get_args
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from zoo._typing import typed
 from zoo.errors import require_choice, require_positive
 from zoo.hooks import Foldable, fold
+from zoo.layers.linear import Linear, random_weight
 from zoo.ops import project
 
 GateKind: TypeAlias = Literal["none", "bilinear", "glu", "mlp"]
 
 
-def random_weight(key: PRNGKeyArray, *shape: int) -> Float[Array, "..."]:
-    """Gaussian weights whose variance is one over the size of the last axis."""
-    return jax.random.normal(key, shape) * shape[-1] ** -0.5
+class _AbstractProductGate(eqx.Module, Foldable):
+    """`activation(W_m x) ⊙ (W_x x)`."""
 
-
-def with_constant(x: Float[Array, "*batch in"]) -> Float[Array, "*batch extended"]:
-    """`[x; 1]`: the last column of a matrix applied to this is a bias."""
-    return jnp.concatenate([x, jnp.ones_like(x[..., :1])], axis=-1)
-
-
-def add_bias(x: Float[Array, "*batch out"], bias: Float[Array, " out"]) -> Float[Array, "..."]:
-    """`x + bias`, also where implicit rank promotion is turned off."""
-    return x + jnp.broadcast_to(bias, x.shape)
-
-
-class Linear(eqx.Module, Foldable):
-    """`W x`, plus a bias that starts at zero if `use_bias`."""
-
-    weight: Float[Array, "out in"]
-    bias: Float[Array, " out"] | None
-
-    def __init__(
-        self, in_size: int, out_size: int, *, key: PRNGKeyArray, use_bias: bool = False
-    ) -> None:
-        require_positive(in_size=in_size, out_size=out_size)
-        self.weight = random_weight(key, out_size, in_size)
-        self.bias = jnp.zeros(out_size) if use_bias else None
-
-    @typed
-    def __call__(
-        self, x: Float[ArrayLike, "*batch {self.weight.shape[1]}"]
-    ) -> Float[Array, "*batch out"]:
-        y = project(x, self.weight)
-        return y if self.bias is None else add_bias(y, self.bias)
-
-    def after(self, matrix: Float[Array, "in raw"]) -> "Linear":
-        """The map `x ↦ self(matrix @ x)`."""
-        return eqx.tree_at(lambda linear: linear.weight, self, self.weight @ matrix)
-
-
-class _TwoBranches(eqx.Module, Foldable):
     gate: Float[Array, "out in"]
     value: Float[Array, "out in"]
 
@@ -63,43 +26,41 @@ class _TwoBranches(eqx.Module, Foldable):
         require_positive(in_size=in_size, out_size=out_size)
         self.gate, self.value = random_weight(key, 2, out_size, in_size)
 
-    def after(self, matrix: Float[Array, "in raw"]) -> "_TwoBranches":
-        """The gate `x ↦ self(matrix @ x)`."""
+    @abc.abstractmethod
+    def _activation(self, x: Array) -> Array: ...
+
+    @typed
+    def __call__(
+        self, x: Float[ArrayLike, "*batch {self.gate.shape[1]}"]
+    ) -> Float[Array, "*batch out"]:
+        return self._activation(project(x, self.gate)) * project(x, self.value)
+
+    def after(self, matrix: Float[Array, "in raw"]) -> Self:
         return jax.tree.map(lambda weight: weight @ matrix, self)
 
 
-class BilinearGate(_TwoBranches):
-    """The product of two linear maps, `(W_m x) ⊙ (W_x x)`."""
+class BilinearGate(_AbstractProductGate):
+    """The product of two linear layers, `(W_m x) ⊙ (W_x x)`."""
 
-    if TYPE_CHECKING:  # Static checkers do not see an inherited `__init__`.
-        __init__ = _TwoBranches.__init__
+    if TYPE_CHECKING:  # Static checkers would derive an `__init__` from the fields.
+        __init__ = _AbstractProductGate.__init__
 
-    after = _TwoBranches.after
-
-    @typed
-    def __call__(
-        self, x: Float[ArrayLike, "*batch {self.gate.shape[1]}"]
-    ) -> Float[Array, "*batch out"]:
-        return project(x, self.gate) * project(x, self.value)
+    def _activation(self, x: Array) -> Array:
+        return x
 
 
-class GLU(_TwoBranches):
+class GLU(_AbstractProductGate):
     """The gated linear unit `σ(W_m x) ⊙ (W_x x)`."""
 
     if TYPE_CHECKING:
-        __init__ = _TwoBranches.__init__
+        __init__ = _AbstractProductGate.__init__
 
-    after = _TwoBranches.after
-
-    @typed
-    def __call__(
-        self, x: Float[ArrayLike, "*batch {self.gate.shape[1]}"]
-    ) -> Float[Array, "*batch out"]:
-        return jax.nn.sigmoid(project(x, self.gate)) * project(x, self.value)
+    def _activation(self, x: Array) -> Array:
+        return jax.nn.sigmoid(x)
 
 
 class MLPGate(eqx.Module, Foldable):
-    """`W_2 gelu(W_1 x)`, as wide as brings its parameter count nearest to a GLU's."""
+    """`W_2 gelu(W_1 x)`, with the hidden size that brings its parameter count nearest a GLU's."""
 
     first: Linear
     second: Linear
@@ -115,13 +76,12 @@ class MLPGate(eqx.Module, Foldable):
         return self.second(jax.nn.gelu(self.first(x)))
 
     def after(self, matrix: Float[Array, "in raw"]) -> "MLPGate | None":
-        """The gate `x ↦ self(matrix @ x)`."""
         first = fold(self.first, matrix)
         return None if first is None else eqx.tree_at(lambda mlp: mlp.first, self, first)
 
 
 class SideGate(eqx.Module):
-    """`(W_side x) ⊙ h`: the state, gated by the current input."""
+    """`(W_side x) ⊙ h`: the state `h`, gated by the current input `x`."""
 
     weight: Float[Array, "hidden in"]
 
@@ -140,7 +100,7 @@ Gate: TypeAlias = Linear | BilinearGate | GLU | MLPGate
 
 
 def make_gate(kind: GateKind, in_size: int, out_size: int, *, key: PRNGKeyArray) -> Gate | None:
-    """The gate of that kind; `None` for `"none"`."""
+    """A `BilinearGate`, `GLU` or `MLPGate` by its name, or `None` for `"none"`."""
     require_choice("gate", kind, get_args(GateKind))
     if kind == "none":
         return None

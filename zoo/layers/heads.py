@@ -1,6 +1,6 @@
-"""The parts of the layers whose state is one matrix per head."""
+"""The parts of a matrix-state layer, which keeps one matrix of keys by values in each head."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TypeAlias
 
 import equinox as eqx
@@ -9,22 +9,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.errors import ZooError, require_positive
-from zoo.layers.conv import CausalConv, require_conv_size
-from zoo.layers.gates import Linear
-from zoo.layers.mamba import step_bias
-from zoo.layers.uniform import uniform_conv, uniform_linear
-from zoo.model import SequenceModel, State, recurrent_field
+from zoo.layers.conv import CausalConv, require_conv_size, uniform_conv
+from zoo.layers.linear import Linear, uniform_linear
+from zoo.model import SequenceModel, State
 
 Windows: TypeAlias = tuple[Float[Array, "past _"], ...]
 
 NORM_EPS = 1e-5
-
-NEAR_ZERO = 1e-6
-"""Where a range of `A` that starts at 0 does so here, since `A` is kept as a logarithm."""
+"""The ε of the norms inside layers, as in their authors' code."""
 
 
 def head_size(width: int, heads: int, expand: int = 1) -> int:
-    """`expand * width / heads`, which must be whole."""
+    """The channels of each head, `expand * width / heads`, which must be a whole number."""
     require_positive(hidden_size=width, heads=heads, expand=expand)
     if expand * width % heads:
         times = f" times expand ({expand})" if expand > 1 else ""
@@ -32,18 +28,14 @@ def head_size(width: int, heads: int, expand: int = 1) -> int:
     return expand * width // heads
 
 
-def blockwise(
-    weight: Float[Array, "blocks size size"], xs: Float[Array, "time inner"]
-) -> Float[Array, "time inner"]:
-    """A block-diagonal linear map."""
-    blocks = xs.reshape(len(xs), len(weight), -1)
-    return jnp.einsum("boi,tbi->tbo", weight, blocks).reshape(xs.shape)
-
-
 def state_shape(
     width: int, heads: int, state_size: int | None, expand: int
 ) -> tuple[int, int, int]:
-    """The number of heads, and the sizes of each one's keys and values."""
+    """The shape of a layer's matrices, `(heads, key size, value size)`.
+
+    Keys have `state_size` entries, or `width / heads` for `None`, and values have
+    `expand * width / heads`.
+    """
     require_positive(state_size=state_size)
     return heads, state_size or head_size(width, heads), head_size(width, heads, expand)
 
@@ -54,20 +46,34 @@ def make_qkv(
     value_width: int,
     conv_size: int,
     keys: Iterator[PRNGKeyArray],
-    linear: Callable[..., Linear] = uniform_linear,
-    conv: Callable[..., CausalConv] = uniform_conv,
+    *,
+    conv_bias: bool = False,
 ) -> tuple[tuple[Linear, ...], tuple[CausalConv, ...]]:
-    """The maps to queries, keys and values and, unless `conv_size` is 0, a convolution of each."""
+    """The linear layers to queries, keys and values, and a short convolution for each.
+
+    Args:
+        width: The size of the input.
+        key_width: The size of all heads' queries together, and of their keys.
+        value_width: The size of all heads' values together.
+        conv_size: The kernel size; 0 for no convolutions.
+        keys: PRNG keys, of which up to six are consumed.
+        conv_bias: Whether the convolutions have a bias.
+    """
     require_conv_size(conv_size)
     sizes = (key_width, key_width, value_width)
-    maps = tuple(linear(width, size, key=next(keys)) for size in sizes)
-    return maps, tuple(conv(size, conv_size, key=next(keys)) for size in sizes if conv_size)
+    linears = tuple(uniform_linear(width, size, key=next(keys)) for size in sizes)
+    if not conv_size:
+        return linears, ()
+    convs = (uniform_conv(size, conv_size, key=next(keys), use_bias=conv_bias) for size in sizes)
+    return linears, tuple(convs)
 
 
-class HeadLayer(SequenceModel):
-    """A layer that makes queries, keys and values, and keeps one matrix per head.
+class AbstractMatrixLayer(SequenceModel):
+    """The base of a layer that makes queries, keys and values, and keeps a matrix in each head.
 
-    Its state is the convolutions' windows and the matrices. A subclass writes `scan`.
+    A subclass sets `shape` with `state_shape`, and `to_qkv` and `convs` with `make_qkv`. Its `scan`
+    gets the state `(windows, matrices)`: it passes the convolutions' windows to `qkv`, and the
+    matrices to `zoo.ops.each_head`.
     """
 
     to_qkv: tuple[Linear, ...]
@@ -84,9 +90,9 @@ class HeadLayer(SequenceModel):
     def qkv(
         self, windows: Windows, xs: Float[Array, "time width"]
     ) -> tuple[Windows, tuple[Float[Array, "time _ _"], ...]]:
-        """The new windows, and the convolved queries, keys and values, split into heads."""
+        """The new windows, and the queries, keys and values, each `(time, heads, size)`."""
         streams = [linear(xs) for linear in self.to_qkv]
-        if self.convs:  # Values may go without one.
+        if self.convs:  # There may be fewer than three, as in Mesa.
             windows, mixed = zip(*map(CausalConv.scan, self.convs, windows, streams), strict=True)
             streams[: len(mixed)] = mixed
         _, key_size, value_size = self.shape
@@ -95,49 +101,18 @@ class HeadLayer(SequenceModel):
 
 
 def merge_heads(x: Float[Array, "time heads size"]) -> Float[Array, "time inner"]:
-    """The heads side by side."""
+    """Concatenate the heads."""
     return x.reshape(len(x), -1)
 
 
-def unit(x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
+def l2_normalize(x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
     """`x / ‖x‖` over the last axis, and 0 at 0."""
     return x * jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + 1e-6)
 
 
 def write_strength(logits: Float[Array, "*shape"], negative: bool) -> Float[Array, "*shape"]:
-    """The delta rule's `β`. A unit key's transition `I - β k kᵀ` has the eigenvalue `1 - β`."""
-    return 2 * jax.nn.sigmoid(logits) if negative else jax.nn.sigmoid(logits)
+    """The delta rule's `β`: `σ(logits)`, or twice that if `negative`.
 
-
-class HeadDecay(eqx.Module):
-    """One decay per head: `log α = -Δ A` with `Δ = softplus(W x + b)`.
-
-    At first `A` is uniform on `[a_min, 16]`, and `softplus(b)` log-uniform on `[dt_min, dt_max]`.
+    For a key of unit length, the transition `I - β k kᵀ` has the eigenvalue `1 - β`.
     """
-
-    to_step: Linear
-    dt_bias: Float[Array, " heads"] = recurrent_field()
-    a_log: Float[Array, " heads"] = recurrent_field()
-
-    def __init__(
-        self,
-        width: int,
-        heads: int,
-        *,
-        key: PRNGKeyArray,
-        a_min: float = 1.0,
-        dt_min: float = 1e-3,
-        dt_max: float = 1e-1,
-        linear: Callable[..., Linear] = Linear,
-    ) -> None:
-        keys = jax.random.split(key, 3)
-        self.to_step = linear(width, heads, key=keys[0])
-        self.dt_bias = step_bias(keys[1], heads, dt_min, dt_max)
-        self.a_log = jnp.log(jax.random.uniform(keys[2], (heads,), minval=a_min, maxval=16.0))
-
-    def step_size(self, xs: Float[Array, "time width"]) -> Float[Array, "time heads"]:
-        """`Δ`."""
-        return jax.nn.softplus(self.to_step(xs) + self.dt_bias[None])
-
-    def __call__(self, xs: Float[Array, "time width"]) -> Float[Array, "time heads"]:
-        return -self.step_size(xs) * jnp.exp(self.a_log)[None]
+    return 2 * jax.nn.sigmoid(logits) if negative else jax.nn.sigmoid(logits)

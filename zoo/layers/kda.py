@@ -6,28 +6,34 @@ import jax.numpy as jnp
 from jax.nn import sigmoid, silu, softplus
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from zoo.layers import heads as parts
-from zoo.layers.gates import Linear
-from zoo.layers.heads import HeadLayer, merge_heads, unit, write_strength
-from zoo.layers.mamba import step_bias
+from zoo.layers.decays import step_bias
+from zoo.layers.heads import (
+    NORM_EPS,
+    AbstractMatrixLayer,
+    l2_normalize,
+    make_qkv,
+    merge_heads,
+    state_shape,
+    write_strength,
+)
+from zoo.layers.linear import Linear, uniform_linear
 from zoo.layers.norm import RMSNorm
-from zoo.layers.uniform import uniform_linear
 from zoo.model import State, recurrent_field
 from zoo.ops import each_head
 
 
-class KDALayer(HeadLayer):
+class KDALayer(AbstractMatrixLayer):
     """Kimi Delta Attention: the delta rule with a decay for each key channel (Kimi Team 2025).
 
     In each head, `P_t = diag(α_t) S_{t-1}` and `S_t = P_t + β_t k_t (v_t - P_tᵀ k_t)ᵀ`, with
     `log α = -A softplus(W_2 W_1 x + b)`. The output is `W_out(norm(S_tᵀ q_t / √K) ⊙ σ(g_t))`,
-    where `g` too is a map of low rank.
+    where `g` is a low-rank linear function of `x`.
 
     Args:
         heads: The number of heads.
         state_size: The size of each head's keys; `width / heads` by default.
-        expand: The number of value channels per unit of width.
-        conv_size: How many positions the short convolution sees; 0 for none.
+        expand: The size of all heads' values together, as a multiple of the width.
+        conv_size: The kernel size of the short convolution; 0 for none.
         negative: Let β reach 2, and so an eigenvalue reach -1 (Grazzi et al. 2025).
     """
 
@@ -53,9 +59,11 @@ class KDALayer(HeadLayer):
         conv_size: int = 4,
         negative: bool = False,
     ) -> None:
-        self.shape = _, key_size, value_size = parts.state_shape(width, heads, state_size, expand)
-        channels, inner, keys = heads * key_size, expand * width, iter(jax.random.split(key, 14))
-        self.to_qkv, self.convs = parts.make_qkv(width, channels, inner, conv_size, keys)
+        self.shape = state_shape(width, heads, state_size, expand)
+        _, key_size, value_size = self.shape
+        channels, inner = heads * key_size, expand * width
+        keys = iter(jax.random.split(key, 14))
+        self.to_qkv, self.convs = make_qkv(width, channels, inner, conv_size, keys)
         self.dt_down = uniform_linear(width, value_size, key=next(keys))
         self.dt_up = uniform_linear(value_size, channels, key=next(keys))
         self.dt_bias = step_bias(next(keys), channels, 1e-3, 1e-1)
@@ -63,7 +71,7 @@ class KDALayer(HeadLayer):
         self.to_beta = uniform_linear(width, heads, key=next(keys))
         self.side_down = uniform_linear(width, value_size, key=next(keys))
         self.side_up = uniform_linear(value_size, inner, key=next(keys), use_bias=True)
-        self.norm = RMSNorm(value_size, eps=parts.NORM_EPS)
+        self.norm = RMSNorm(value_size, eps=NORM_EPS)
         self.to_out = uniform_linear(inner, width, key=next(keys))
         self.negative = negative
 
@@ -71,7 +79,7 @@ class KDALayer(HeadLayer):
         self, state: State, xs: Float[Array, "time width"]
     ) -> tuple[State, Float[Array, "time width"]]:
         windows, (q, k, v) = self.qkv(state[0], xs)
-        q, k, v = unit(silu(q)) * self.shape[1] ** -0.5, unit(silu(k)), silu(v)
+        q, k, v = l2_normalize(silu(q)) * q.shape[-1] ** -0.5, l2_normalize(silu(k)), silu(v)
         delta = softplus(self.dt_up(self.dt_down(xs)) + self.dt_bias[None]).reshape(k.shape)
         log_decay = -jnp.exp(self.a_log)[None, :, None] * delta
         beta = write_strength(self.to_beta(xs), self.negative)

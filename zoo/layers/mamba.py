@@ -1,36 +1,20 @@
 """The Mamba block (Gu and Dao 2023)."""
 
 import math
-from functools import partial
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from zoo.errors import ZooError, require_choice, require_positive
+from zoo.errors import require_choice, require_positive
 from zoo.hooks import Foldable, fold
-from zoo.layers.conv import CausalConv
-from zoo.layers.gates import Linear
-from zoo.layers.uniform import uniform_conv, uniform_linear
+from zoo.layers.conv import CausalConv, uniform_conv
+from zoo.layers.decays import step_bias
+from zoo.layers.linear import Linear, uniform_linear
 from zoo.model import SequenceModel, State, recurrent_field
 from zoo.ops import selective_scan
-
-Start: TypeAlias = Literal["gaussian", "uniform"]
-
-_STARTS = {
-    "gaussian": (Linear, CausalConv),
-    "uniform": (uniform_linear, partial(uniform_conv, use_bias=True)),
-}
-
-
-def step_bias(key: PRNGKeyArray, size: int, dt_min: float, dt_max: float) -> Float[Array, " size"]:
-    """A bias whose softplus is log-uniform on `[dt_min, dt_max]`."""
-    if not 0 < dt_min <= dt_max:
-        raise ZooError(f"the step sizes need 0 < dt_min <= dt_max, got {dt_min} and {dt_max}.")
-    dt = jnp.exp(jax.random.uniform(key, (size,), minval=math.log(dt_min), maxval=math.log(dt_max)))
-    return dt + jnp.log(-jnp.expm1(-dt))
 
 
 class MambaLayer(SequenceModel, Foldable):
@@ -41,12 +25,12 @@ class MambaLayer(SequenceModel, Foldable):
 
     Args:
         state_size: The number of state values per inner channel.
-        expand: The number of inner channels per unit of width.
-        conv_size: How many positions the short convolution sees.
+        expand: The number of inner channels, as a multiple of the width.
+        conv_size: The kernel size of the short convolution.
         dt_min: The smallest initial step size Δ.
         dt_max: The largest initial step size Δ.
-        init: How the linear maps start: `uniform` on `±1/√inputs` as in the authors' code, or
-            `gaussian` with variance `1/inputs`.
+        init: The linear layers' initialisation: `uniform` on `±1/√inputs`, as in the authors'
+            code, or `gaussian` with variance `1/inputs`.
         negative: Stretch each decay from `(0, 1)` to `(-1, 1)` (Grazzi et al. 2025).
     """
 
@@ -73,17 +57,17 @@ class MambaLayer(SequenceModel, Foldable):
         conv_size: int = 4,
         dt_min: float = 1e-3,
         dt_max: float = 1e-1,
-        init: Start = "gaussian",
+        init: Literal["gaussian", "uniform"] = "uniform",
         negative: bool = False,
     ) -> None:
         require_positive(width=width, state_size=state_size, expand=expand)
-        require_choice("init", init, _STARTS)
-        linear, conv = _STARTS[init]
+        require_choice("init", init, ("gaussian", "uniform"))
+        linear, conv = (uniform_linear, uniform_conv) if init == "uniform" else (Linear, CausalConv)
         inner, rank = expand * width, math.ceil(width / 16)
         keys = jax.random.split(key, 9)
         self.to_inner = linear(width, inner, key=keys[0])
         self.to_side = linear(width, inner, key=keys[1])
-        self.conv = conv(inner, conv_size, key=keys[2])
+        self.conv = conv(inner, conv_size, key=keys[2], use_bias=True)
         self.to_b = linear(inner, state_size, key=keys[3])
         self.to_c = linear(inner, state_size, key=keys[4])
         self.dt_down = linear(inner, rank, key=keys[5])
@@ -99,7 +83,6 @@ class MambaLayer(SequenceModel, Foldable):
         return self.to_inner.weight.shape[1]
 
     def after(self, matrix: Float[Array, "width raw"]) -> "MambaLayer | None":
-        """The layer that reads `x` as this one reads `matrix @ x`."""
         folded = (fold(self.to_inner, matrix), fold(self.to_side, matrix))
         if any(linear is None for linear in folded):
             return None
@@ -117,7 +100,3 @@ class MambaLayer(SequenceModel, Foldable):
         a, b, c = -jnp.exp(self.a_log), self.to_b(u), self.to_c(u)
         h, ys = selective_scan(u, delta, a, b, c, state[1], negative=self.negative)
         return (window, h), self.to_out((ys + self.d[None] * u) * jax.nn.silu(self.to_side(xs)))
-
-
-mamba_layer = partial(MambaLayer, init="uniform")
-mamba_layer.__doc__ = MambaLayer.__doc__

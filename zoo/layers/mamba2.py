@@ -1,28 +1,19 @@
 """The Mamba-2 block (Dao and Gu 2024)."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jax.nn import silu
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from zoo.layers.gates import Linear
-from zoo.layers.heads import (
-    NORM_EPS,
-    HeadDecay,
-    HeadLayer,
-    make_qkv,
-    merge_heads,
-    state_shape,
-)
+from zoo.layers.decays import HeadDecay
+from zoo.layers.heads import NORM_EPS, AbstractMatrixLayer, make_qkv, merge_heads, state_shape
+from zoo.layers.linear import Linear, uniform_linear
 from zoo.layers.norm import RMSNorm
-from zoo.layers.uniform import uniform_conv, uniform_linear
 from zoo.model import State, recurrent_field
 from zoo.ops import each_head
 
 
-class Mamba2Layer(HeadLayer):
+class Mamba2Layer(AbstractMatrixLayer):
     """Mamba-2: a selective state space with one decay for each head (Dao and Gu 2024).
 
     In each head, `S_t = exp(-Δ_t A) S_{t-1} + Δ_t k_t v_tᵀ`; all heads share the queries and keys.
@@ -31,8 +22,8 @@ class Mamba2Layer(HeadLayer):
     Args:
         heads: The number of heads.
         state_size: The size of the keys, and so the number of state values per value channel.
-        expand: The number of value channels per unit of width.
-        conv_size: How many positions the short convolution sees; 0 for none.
+        expand: The size of all heads' values together, as a multiple of the width.
+        conv_size: The kernel size of the short convolution; 0 for none.
         dt_min: The smallest initial step size Δ.
         dt_max: The largest initial step size Δ.
     """
@@ -56,11 +47,13 @@ class Mamba2Layer(HeadLayer):
         dt_max: float = 1e-1,
     ) -> None:
         self.shape = state_shape(width, heads, state_size, expand)
-        inner, keys = expand * width, iter(jax.random.split(key, 9))
-        conv = partial(uniform_conv, use_bias=True)
-        self.to_qkv, self.convs = make_qkv(width, state_size, inner, conv_size, keys, conv=conv)
+        inner = expand * width
+        keys = iter(jax.random.split(key, 9))
+        self.to_qkv, self.convs = make_qkv(
+            width, state_size, inner, conv_size, keys, conv_bias=True
+        )
         self.decay = HeadDecay(
-            width, heads, key=next(keys), dt_min=dt_min, dt_max=dt_max, linear=uniform_linear
+            width, heads, key=next(keys), a_min=1.0, dt_min=dt_min, dt_max=dt_max
         )
         self.to_side = uniform_linear(width, inner, key=next(keys))
         self.d = jnp.ones(heads)

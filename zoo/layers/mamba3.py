@@ -6,18 +6,22 @@ from jax.nn import sigmoid, silu, softplus
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.errors import ZooError
-from zoo.layers import heads as parts
-from zoo.layers.gates import Linear
-from zoo.layers.heads import HeadLayer, merge_heads
-from zoo.layers.mamba import step_bias
+from zoo.layers.decays import step_bias
+from zoo.layers.heads import (
+    NORM_EPS,
+    AbstractMatrixLayer,
+    make_qkv,
+    merge_heads,
+    state_shape,
+)
+from zoo.layers.linear import Linear, uniform_linear
 from zoo.layers.norm import RMSNorm
-from zoo.layers.uniform import uniform_linear
 from zoo.model import State, recurrent_field
 from zoo.ops import each_head
 
 
-def _turned(x: Float[Array, "*batch keys"], angles: Float[Array, "*#batch pairs"]) -> Array:
-    """Each of the leading pairs of neighbours, rotated by its angle."""
+def _rotate(x: Float[Array, "*batch keys"], angles: Float[Array, "*#batch pairs"]) -> Array:
+    """Rotate each of the leading pairs of adjacent channels by its angle."""
     end, cos, sin = 2 * angles.shape[-1], jnp.cos(angles), jnp.sin(angles)
     first, second = x[..., 0:end:2], x[..., 1:end:2]
     pairs = jnp.stack([cos * first - sin * second, sin * first + cos * second], -1)
@@ -25,23 +29,23 @@ def _turned(x: Float[Array, "*batch keys"], angles: Float[Array, "*#batch pairs"
 
 
 def _running_angles(steps: Float[Array, "time heads pairs"]) -> Float[Array, "time heads pairs"]:
-    """The running sum, less whole turns. Those go before it is taken, so it keeps its digits."""
+    """The cumulative sum modulo 2π. Whole turns are subtracted first, to keep its precision."""
     turns = jnp.round(jnp.cumsum(steps, 0) / (2 * jnp.pi))
     new_turns = jnp.diff(turns, axis=0, prepend=jnp.zeros_like(turns[:1]))
     return jnp.cumsum(steps - 2 * jnp.pi * new_turns, 0)
 
 
-class Mamba3Layer(HeadLayer):
+class Mamba3Layer(AbstractMatrixLayer):
     """Mamba-3: a rotating state, written by the trapezoid rule (Lahoti et al. 2026).
 
     In each head, `S_t = α_t S_{t-1} + (1 - λ_t) Δ_t α_t k_{t-1} v_{t-1}ᵀ + λ_t Δ_t k_t v_tᵀ`.
-    Queries and keys are turned by the running sum of `Δ π tanh(W_θ x)`. The output is
+    Queries and keys are rotated by the running sum of `Δ π tanh(W_θ x)`. The output is
     `W_out((S_tᵀ q_t + D v_t) ⊙ silu(W_side x_t))`.
 
     Args:
         heads: The number of heads.
         state_size: The size of the keys, half of which rotate; at least 4.
-        expand: The number of value channels per unit of width.
+        expand: The size of all heads' values together, as a multiple of the width.
         dt_min: The smallest initial step size Δ.
         dt_max: The largest initial step size Δ.
     """
@@ -66,21 +70,20 @@ class Mamba3Layer(HeadLayer):
         dt_min: float = 1e-3,
         dt_max: float = 1e-1,
     ) -> None:
-        self.shape = parts.state_shape(width, heads, state_size, expand)
+        self.shape = state_shape(width, heads, state_size, expand)
         if state_size < 4:
             raise ZooError(
                 f"state_size must be at least 4, for one pair to rotate, got {state_size}."
             )
-        inner, keys = expand * width, iter(jax.random.split(key, 8))
-        self.to_qkv, self.convs = parts.make_qkv(width, state_size, inner, 0, keys)
-        self.norms = (
-            RMSNorm(state_size, eps=parts.NORM_EPS),
-            RMSNorm(state_size, eps=parts.NORM_EPS),
-        )
+        inner = expand * width
+        keys = iter(jax.random.split(key, 8))
+        self.to_qkv, self.convs = make_qkv(width, state_size, inner, 0, keys)
+        self.norms = RMSNorm(state_size, eps=NORM_EPS), RMSNorm(state_size, eps=NORM_EPS)
         self.biases = jnp.ones((2, heads, state_size))
         self.to_scalars = uniform_linear(width, 3 * heads, key=next(keys))
         self.to_angles = uniform_linear(width, state_size // 4, key=next(keys))
-        self.dt_bias, self.d = step_bias(next(keys), heads, dt_min, dt_max), jnp.ones(heads)
+        self.dt_bias = step_bias(next(keys), heads, dt_min, dt_max)
+        self.d = jnp.ones(heads)
         self.to_side = uniform_linear(width, inner, key=next(keys))
         self.to_out = uniform_linear(inner, width, key=next(keys))
 
@@ -99,17 +102,18 @@ class Mamba3Layer(HeadLayer):
         log_decay = -delta * jnp.maximum(jnp.where(a < 0, 1 / (1 + abs(a)), 1 + a), 1e-4)
         angles = _running_angles(delta * jnp.pi * jnp.tanh(self.to_angles(xs))[:, None])
         q, k = self.norms[0](q) + self.biases[:1], self.norms[1](k) + self.biases[1:]
-        q, turned = _turned(q, angles), _turned(k, angles)
-        # Both shares of a pair are written a position late, and the newest pair is read apart.
+        q, rotated = _rotate(q, angles), _rotate(k, angles)
+        # The op writes once per position, so both trapezoid terms of a key-value pair are written
+        # one position late. The newest pair's term is added to the output and the state below.
         now = share * delta
         late = jnp.exp(log_decay) * (delta - now + jnp.pad(now[:-1], [(1, 0), (0, 0), (0, 0)]))
         keys, values = (
-            jnp.concatenate([x, y[:-1]]) for x, y in zip(state[0], (turned, v), strict=True)
+            jnp.concatenate([x, y[:-1]]) for x, y in zip(state[0], (rotated, v), strict=True)
         )
         matrices, ys = each_head(q, keys, late * values, state[1], log_decay=log_decay)
-        ys = ys + (now * (q * turned).sum(-1, keepdims=True) + self.d[None, :, None]) * v
-        # Only differences of angles count, so the state turns back and the next sum starts at 0.
-        matrices = _turned(matrices.mT, -angles[-1, :, None]).mT
+        ys = ys + (now * (q * rotated).sum(-1, keepdims=True) + self.d[None, :, None]) * v
+        # Only differences of angles matter: rotate the state back, so the next sum starts at 0.
+        matrices = _rotate(matrices.mT, -angles[-1, :, None]).mT
         matrices = matrices + k[-1, :, :, None] * (now * v)[-1, :, None]
         ys = self.to_out(merge_heads(ys) * silu(self.to_side(xs)))
         return ((k[-1:], v[-1:]), matrices), ys

@@ -7,19 +7,24 @@ import jax.numpy as jnp
 from jax.nn import log_sigmoid, sigmoid, silu, softplus
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from zoo.layers import heads as parts
-from zoo.layers.gates import Linear
-from zoo.layers.heads import HeadLayer, merge_heads, unit
+from zoo.layers.heads import (
+    NORM_EPS,
+    AbstractMatrixLayer,
+    l2_normalize,
+    make_qkv,
+    merge_heads,
+    state_shape,
+)
+from zoo.layers.linear import Linear, uniform_linear
 from zoo.layers.norm import RMSNorm
-from zoo.layers.uniform import uniform_linear
 from zoo.model import State, recurrent_field
 from zoo.ops import each_head
 from zoo.ops.conjugate import solve_each
 
-LEAST_RIDGE = 0.25
+_MIN_RIDGE = 0.25
 
 
-class MesaLayer(HeadLayer):
+class MesaLayer(AbstractMatrixLayer):
     """Ridge regression from keys to values, solved at each position (von Oswald et al. 2025).
 
     In each head, `G_t = γ_t G_{t-1} + β_t k_t k_tᵀ` and `S_t = γ_t S_{t-1} + β_t k_t v_tᵀ`, with
@@ -28,8 +33,8 @@ class MesaLayer(HeadLayer):
     Args:
         heads: The number of heads.
         state_size: The size of each head's keys; `width / heads` by default.
-        expand: The number of value channels per unit of width.
-        conv_size: How many positions the convolution of queries and keys sees; 0 for none.
+        expand: The size of all heads' values together, as a multiple of the width.
+        conv_size: The kernel size of the convolution of queries and keys; 0 for none.
     """
 
     to_decay: Linear
@@ -48,14 +53,16 @@ class MesaLayer(HeadLayer):
         expand: int = 1,
         conv_size: int = 4,
     ) -> None:
-        self.shape = _, key_size, value_size = parts.state_shape(width, heads, state_size, expand)
-        inner, keys = expand * width, iter(jax.random.split(key, 9))
-        self.to_qkv, convs = parts.make_qkv(width, heads * key_size, inner, conv_size, keys)
+        self.shape = state_shape(width, heads, state_size, expand)
+        _, key_size, value_size = self.shape
+        inner = expand * width
+        keys = iter(jax.random.split(key, 9))
+        self.to_qkv, convs = make_qkv(width, heads * key_size, inner, conv_size, keys)
         self.convs = convs[:2]
         self.to_decay = uniform_linear(width, heads, key=next(keys), use_bias=True)
         self.to_beta = uniform_linear(width, heads, key=next(keys), use_bias=True)
-        self.ridge = jnp.ones((heads, key_size)) * math.log(math.expm1(1 - LEAST_RIDGE))
-        self.norm = RMSNorm(value_size, eps=parts.NORM_EPS)
+        self.ridge = jnp.ones((heads, key_size)) * math.log(math.expm1(1 - _MIN_RIDGE))
+        self.norm = RMSNorm(value_size, eps=NORM_EPS)
         self.to_out = uniform_linear(inner, width, key=next(keys))
 
     def init_state(self) -> State:
@@ -66,7 +73,8 @@ class MesaLayer(HeadLayer):
         self, state: State, xs: Float[Array, "time width"]
     ) -> tuple[State, Float[Array, "time width"]]:
         windows, (q, k, v) = self.qkv(state[0], xs)
-        q, k, ridge = unit(silu(q)), unit(silu(k)), LEAST_RIDGE + softplus(self.ridge)[None]
+        q, k = l2_normalize(silu(q)), l2_normalize(silu(k))
+        ridge = _MIN_RIDGE + softplus(self.ridge)[None]
         log_decay = log_sigmoid(self.to_decay(xs))[..., None]
         weighted = sigmoid(self.to_beta(xs))[..., None] * k
 

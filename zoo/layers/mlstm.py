@@ -8,16 +8,18 @@ from jax.nn import log_sigmoid, silu
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.errors import require_positive
-from zoo.layers.conv import CausalConv
-from zoo.layers.heads import blockwise, head_size
+from zoo.layers.conv import CausalConv, uniform_conv
+from zoo.layers.heads import (
+    head_size,
+)
+from zoo.layers.linear import block_diagonal
 from zoo.layers.norm import HeadNorm
-from zoo.layers.uniform import uniform_conv
 from zoo.model import SequenceModel, State, recurrent_field
 from zoo.ops import each_head, project
 
 
 def small_weight(key: PRNGKeyArray, width: int, *shape: int) -> Float[Array, "..."]:
-    """Gaussian with variance `2 / (5 width)`, as xLSTM's maps start."""
+    """Gaussian with variance `2 / (5 width)`, as xLSTM initialises its linear layers."""
     return jax.random.normal(key, shape) * (0.4 / width) ** 0.5
 
 
@@ -30,8 +32,8 @@ class MLSTMLayer(SequenceModel):
 
     Args:
         heads: The number of heads.
-        expand: The number of inner channels per unit of width.
-        conv_size: How many positions the convolution ahead of queries and keys sees.
+        expand: The number of inner channels, as a multiple of the width.
+        conv_size: The kernel size of the convolution before queries and keys.
         multiple_of: The number of inner channels is rounded up to a multiple of this. Queries, keys
             and values read blocks of 4 channels, or of 2 or 1 where 4 does not divide that number.
     """
@@ -74,7 +76,8 @@ class MLSTMLayer(SequenceModel):
 
     def init_state(self) -> State:
         """The convolution's window, `S` with `n` as its last column, and `m`."""
-        size = len(self.skip) // (heads := self.gate_bias.shape[1])
+        heads = self.gate_bias.shape[1]
+        size = len(self.skip) // heads
         matrices = jnp.zeros((heads, size, size + 1), jnp.float32)
         return self.conv.init_state(), matrices, jnp.zeros(heads, jnp.float32)
 
@@ -84,23 +87,25 @@ class MLSTMLayer(SequenceModel):
         u, side = (project(xs, weight) for weight in self.to_inner)
         window, c = self.conv.scan(state[0], u)
         c = silu(c)
-        qkv = [blockwise(weight, x) for weight, x in zip(self.to_qkv, (c, c, u), strict=True)]
+        qkv = [block_diagonal(weight, x) for weight, x in zip(self.to_qkv, (c, c, u), strict=True)]
         joined = jnp.concatenate(qkv, 1)
         i, f = (
             project(joined, w) + b[None] for w, b in zip(self.to_gates, self.gate_bias, strict=True)
         )
         log_f = log_sigmoid(f)
 
-        def largest(before: Array, gates: tuple[Array, Array]) -> tuple[Array, Array]:
-            return (m := jnp.maximum(gates[0] + before, gates[1])), m
+        def running_max(before: Array, gates: tuple[Array, Array]) -> tuple[Array, Array]:
+            m = jnp.maximum(gates[0] + before, gates[1])
+            return m, m
 
-        last, m = jax.lax.scan(largest, state[2], (log_f, i))
+        last, m = jax.lax.scan(running_max, state[2], (log_f, i))
         log_decay = log_f + jnp.concatenate([state[2][None], m[:-1]]) - m
         q, k, v = (x.reshape(*i.shape, -1) for x in qkv)
         k = k * jnp.exp(i - m)[..., None] * k.shape[2] ** -0.5
         v = jnp.pad(v, [(0, 0), (0, 0), (0, 1)], constant_values=1)
         matrices, ys = each_head(q, k, v, state[1], log_decay=log_decay[..., None])
-        # The denominator's floor is `exp(-m)`. Where that could overflow, the fraction is reduced.
+        # The denominator's floor is `exp(-m)`. For negative `m` it could overflow, so both parts
+        # of the fraction are multiplied by `exp(m)`.
         low = jnp.minimum(m, 0)[..., None]
         ys, floor = ys * jnp.exp(low), jnp.exp(low - m[..., None])
         hs = ys[..., :-1] / (jnp.maximum(abs(ys[..., -1:]), floor) + 1e-6 * jnp.exp(low))

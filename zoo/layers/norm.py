@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 
 class RMSNorm(eqx.Module):
-    """`scale ⊙ x / √(mean(x²) + eps)` over the last axis."""
+    """RMS normalisation over the last axis: `scale ⊙ x / √(mean(x²) + eps)`."""
 
     scale: Float[Array, " width"]
     eps: float = eqx.field(static=True)
@@ -21,7 +21,14 @@ class RMSNorm(eqx.Module):
 
 
 class HeadNorm(eqx.Module):
-    """Each head brought to mean 0 and variance 1, then a scale and perhaps a bias per channel."""
+    """Group normalisation with one group for each head. It also concatenates the heads.
+
+    Args:
+        inner: The size of all heads together.
+        eps: What is added to the variance.
+        scale: The initial value of each channel's learned scale.
+        use_bias: Whether each channel has a learned bias.
+    """
 
     scale: Float[Array, " inner"]
     bias: Float[Array, " inner"] | None

@@ -9,15 +9,20 @@ from jax.nn import sigmoid
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.errors import require_positive
-from zoo.layers.gates import Linear
-from zoo.layers.heads import NORM_EPS, head_size, merge_heads, unit
+from zoo.layers.heads import (
+    NORM_EPS,
+    head_size,
+    l2_normalize,
+    merge_heads,
+)
+from zoo.layers.linear import Linear
 from zoo.layers.norm import HeadNorm
 from zoo.model import SequenceModel, State, recurrent_field
 from zoo.ops import each_head
 
 _FASTEST_DECAY = math.exp(-0.5)
 
-# At first each of r, k, v, w, a and g takes the share `1 - (channel / width)^power` of x_{t-1}.
+# Initially each of r, k, v, w, a and g takes the fraction `1 - (channel / width)^power` of x_{t-1}.
 _SHIFT_POWERS = (0.2, 0.7, 0.7, 0.9, 0.9, 0.2)
 
 
@@ -39,7 +44,7 @@ class RWKV7Layer(SequenceModel):
 
     Args:
         heads: The number of heads.
-        rank: That of the maps to `w`, `a` and `g`; a quarter of the width by default.
+        rank: The rank of the linear layers to `w`, `a` and `g`; a quarter of the width by default.
         negative: Erase twice as much, so that an eigenvalue can reach -1 (Grazzi et al. 2025).
     """
 
@@ -67,7 +72,8 @@ class RWKV7Layer(SequenceModel):
     ) -> None:
         require_positive(rank=rank)
         size, rank = head_size(width, heads), rank or math.ceil(width / 4)
-        keys, gain = jax.random.split(key, 6), 0.1 * max(1.0, rank / width) ** 0.5
+        keys = jax.random.split(key, 6)
+        gain = 0.1 * max(1.0, rank / width) ** 0.5
         across, within = jnp.linspace(0, 1, width), jnp.tile(jnp.linspace(-1, 1, size), heads)
         zigzag = within * abs(within)
         self.shift = jnp.stack([1 - (jnp.arange(width) / width) ** p for p in _SHIFT_POWERS])
@@ -89,9 +95,8 @@ class RWKV7Layer(SequenceModel):
 
     def init_state(self) -> State:
         heads, size = self.bonus.shape
-        return jnp.zeros((1, self.in_size), jnp.float32), jnp.zeros(
-            (heads, size, size), jnp.float32
-        )
+        last_input = jnp.zeros((1, self.in_size), jnp.float32)
+        return last_input, jnp.zeros((heads, size, size), jnp.float32)
 
     def scan(
         self, state: State, xs: Float[Array, "time width"]
@@ -105,8 +110,9 @@ class RWKV7Layer(SequenceModel):
         r, k, v, log_w, a, kappa = (
             x.reshape(-1, *self.bonus.shape) for x in (r, k, v, log_w, a, kappa)
         )
+        kappa = l2_normalize(kappa)
         # The op erases after it decays, so the key that reads undoes `w`, which is above 1/2.
-        erase = (kappa := unit(kappa)) * jnp.exp(-log_w), (2 * a if self.negative else a) * kappa
+        erase = kappa * jnp.exp(-log_w), (2 * a if self.negative else a) * kappa
         matrices, ys = each_head(r, k, v, state[1], log_decay=log_w, erase=erase)
         bonus = (r * self.bonus[None] * k).sum(-1, keepdims=True) * v
         return (xs[-1:], matrices), self.to_out(g * (self.norm(ys) + merge_heads(bonus)))

@@ -2,7 +2,6 @@
 
 import math
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +9,7 @@ from jaxtyping import Array, Complex, Float, PRNGKeyArray
 
 from zoo.errors import ZooError, require_positive
 from zoo.hooks import Spectral
-from zoo.layers.gates import Linear, random_weight
+from zoo.layers.linear import Linear, random_weight
 from zoo.model import SequenceModel, recurrent_field
 from zoo.ops import complex_recurrence, project
 
@@ -25,11 +24,18 @@ def hippo_frequencies(modes: int) -> Float[np.ndarray, " modes"]:
 
 
 class S5Layer(SequenceModel, Spectral):
-    """`gelu(2 Re(C h_t) + D ⊙ x_t)` with `h_t = exp(ΛΔ) ⊙ h_{t-1} + (exp(ΛΔ) - 1) / Λ ⊙ B x_t`.
+    """A diagonal state space initialised from HiPPO, and half a GLU (Smith et al. 2023).
 
-    `Λ = -exp(ν) + iω`; keeping its real part as a logarithm keeps the layer stable. `B` and `C`
-    are drawn in the eigenbasis, which is unitary and so leaves Gaussian weights Gaussian.
-    `Λ` starts as that of `blocks` equal HiPPO matrices.
+    `h_t = exp(ΛΔ) ⊙ h_{t-1} + (exp(ΛΔ) - 1) / Λ ⊙ B x_t` and `g_t = gelu(2 Re(C h_t) + D ⊙ x_t)`.
+    The output is `g_t ⊙ σ(W g_t + b)`. `Λ = -exp(ν) + iω`, so that the layer stays stable.
+
+    Args:
+        state_size: The number of complex modes, each for a conjugate pair; the width by default.
+        blocks: How many equal HiPPO matrices initialise the modes; by default the largest of 8, 4,
+            2 and 1 that divides `state_size`.
+        dt_min: The smallest initial step size Δ.
+        dt_max: The largest initial step size Δ.
+        glu: End in the half GLU. Without it the output is g.
     """
 
     nu: Float[Array, " modes"] = recurrent_field()
@@ -40,18 +46,22 @@ class S5Layer(SequenceModel, Spectral):
     c_real: Float[Array, "width modes"]
     c_imag: Float[Array, "width modes"]
     d: Float[Array, " width"]
+    to_gate: Linear | None
 
     def __init__(
         self,
         width: int,
-        modes: int,
         *,
         key: PRNGKeyArray,
-        dt_min: float,
-        dt_max: float,
-        blocks: int = 1,
+        state_size: int | None = None,
+        blocks: int | None = None,
+        dt_min: float = 1e-3,
+        dt_max: float = 1e-1,
+        glu: bool = True,
     ) -> None:
-        require_positive(width=width, state_size=modes, dt_min=dt_min, blocks=blocks)
+        require_positive(width=width, state_size=state_size, dt_min=dt_min, blocks=blocks)
+        modes = state_size or width
+        blocks = blocks or math.gcd(8, modes)
         if modes % blocks:
             raise ZooError(f"blocks must divide state_size, got {blocks} and {modes}.")
         if modes > MAX_MODES * blocks:
@@ -61,12 +71,19 @@ class S5Layer(SequenceModel, Spectral):
             )
         if dt_max < dt_min:
             raise ZooError(f"dt_min must be at most dt_max, got {dt_min} and {dt_max}.")
+        self.to_gate = None
+        if glu:
+            key, gate_key = jax.random.split(key)
+            self.to_gate = Linear(width, width, key=gate_key, use_bias=True)
         keys = jax.random.split(key, 4)
         self.omega = jnp.tile(hippo_frequencies(modes // blocks), blocks)
         self.nu = jnp.full_like(self.omega, math.log(0.5))
         low, high = math.log(dt_min), math.log(dt_max)
         self.log_dt = jax.random.uniform(keys[0], (modes,), minval=low, maxval=high)
-        self.b_real, self.b_imag = random_weight(keys[1], 2, modes, width) * 0.5**0.5
+        # `B` and `C` are drawn in the eigenbasis, which is unitary and keeps Gaussians Gaussian.
+        # The authors scale `B` by the real size of the state, not by that of the input.
+        b = random_weight(keys[1], 2, modes, width) * 0.5**0.5
+        self.b_real, self.b_imag = math.sqrt(width / (2 * modes)) * b
         self.c_real, self.c_imag = random_weight(keys[2], 2, width, modes) * 0.5**0.5
         self.d = jax.random.normal(keys[3], (width,))
 
@@ -93,52 +110,5 @@ class S5Layer(SequenceModel, Spectral):
         inputs = (project(xs, b_real), project(xs, b_imag))
         h, (real, imag) = complex_recurrence((decay.real, decay.imag), inputs, (state[0], state[1]))
         ys = 2 * (project(real, self.c_real) - project(imag, self.c_imag)) + self.d[None] * xs
-        return jnp.stack(h), jax.nn.gelu(ys)
-
-
-class S5Block(SequenceModel):
-    """`g ⊙ σ(W g + b)` with `g = recurrence(x)`: half a GLU."""
-
-    recurrence: S5Layer
-    to_gate: Linear
-
-    @property
-    def in_size(self) -> int:
-        return self.recurrence.in_size
-
-    def init_state(self) -> Float[Array, "2 modes"]:
-        return self.recurrence.init_state()
-
-    def scan(
-        self, state: Float[Array, "2 modes"], xs: Float[Array, "time width"]
-    ) -> tuple[Float[Array, "2 modes"], Float[Array, "time width"]]:
-        state, gs = self.recurrence.scan(state, xs)
-        return state, gs * jax.nn.sigmoid(self.to_gate(gs))
-
-
-def s5_layer(
-    width: int,
-    *,
-    key: PRNGKeyArray,
-    state_size: int | None = None,
-    blocks: int | None = None,
-    dt_min: float = 1e-3,
-    dt_max: float = 1e-1,
-) -> S5Block:
-    """One diagonal state space started from HiPPO, and half a GLU (Smith et al. 2023).
-
-    Args:
-        state_size: The number of complex modes, each for a conjugate pair; the width by default.
-        blocks: How many equal HiPPO matrices the modes start from; by default the largest of 8, 4,
-            2 and 1 that divides `state_size`.
-        dt_min: The smallest initial step size Δ.
-        dt_max: The largest initial step size Δ.
-    """
-    modes = width if state_size is None else state_size
-    blocks = math.gcd(8, modes) if blocks is None else blocks
-    key, gate_key = jax.random.split(key)
-    layer = S5Layer(width, modes, key=key, dt_min=dt_min, dt_max=dt_max, blocks=blocks)
-    # The authors scale `B` by the real size of the state, and not by that of the input.
-    scale = math.sqrt(width / (2 * modes))
-    layer = eqx.tree_at(lambda p: (p.b_real, p.b_imag), layer, replace_fn=lambda b: scale * b)
-    return S5Block(layer, Linear(width, width, key=gate_key, use_bias=True))
+        gs = jax.nn.gelu(ys)
+        return jnp.stack(h), gs * jax.nn.sigmoid(self.to_gate(gs)) if self.to_gate else gs

@@ -5,20 +5,23 @@ import jax.numpy as jnp
 from jax.nn import log_sigmoid, sigmoid, silu
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from zoo.layers.conv import CausalConv, require_conv_size
-from zoo.layers.heads import blockwise, head_size
+from zoo.layers.conv import CausalConv, require_conv_size, uniform_conv
+from zoo.layers.heads import (
+    head_size,
+)
+from zoo.layers.linear import block_diagonal
 from zoo.layers.mlstm import small_weight
 from zoo.layers.norm import HeadNorm
-from zoo.layers.uniform import uniform_conv
 from zoo.model import SequenceModel, State, recurrent_field
 from zoo.ops.cell import Arrays, cell_scan
 
 
 def _slstm(state: Arrays, x: Arrays, h: Arrays) -> Arrays:
-    (_, c, n, m), (i, f, z, o) = state, (a + b for a, b in zip(x, h, strict=True))
+    _, c, n, m = state
+    i, f, z, o = (a + b for a, b in zip(x, h, strict=True))
     past = log_sigmoid(f) + m
-    # `n` is 0 at the start, where the sums have no largest weight yet, and then at least 1. The cap
-    # binds only there, and keeps `keep * 0` at 0.
+    # `n` is 0 at the start, where the sums are empty, and at least 1 afterwards. The cap on the
+    # exponent acts only at the start, where it keeps `keep * 0` from being NaN.
     m = jnp.where(n < 0.5, i, jnp.maximum(past, i))
     keep, write = jnp.exp(jnp.minimum(past - m, 40.0)), jnp.exp(i - m)
     c, n = keep * c + write * jnp.tanh(z), keep * n + write
@@ -34,7 +37,7 @@ class SLSTMLayer(SequenceModel):
 
     Args:
         heads: The number of heads.
-        conv_size: How many positions the convolution ahead of `i` and `f` sees; 0 for none.
+        conv_size: The kernel size of the convolution before `i` and `f`; 0 for none.
     """
 
     conv: CausalConv | None
@@ -47,7 +50,8 @@ class SLSTMLayer(SequenceModel):
         self, width: int, *, key: PRNGKeyArray, heads: int = 2, conv_size: int = 4
     ) -> None:
         require_conv_size(conv_size)
-        size, (conv_key, key) = head_size(width, heads), jax.random.split(key)
+        size = head_size(width, heads)
+        conv_key, key = jax.random.split(key)
         self.conv = (
             uniform_conv(width, conv_size, key=conv_key, use_bias=True) if conv_size else None
         )
@@ -74,7 +78,7 @@ class SLSTMLayer(SequenceModel):
             window, mixed = self.conv.scan(window, xs)
             mixed = silu(mixed)
         gates = zip(self.input_weight, (mixed, mixed, xs, xs), self.bias, strict=True)
-        inputs = tuple(blockwise(weight, x) + bias[None] for weight, x, bias in gates)
+        inputs = tuple(block_diagonal(weight, x) + bias[None] for weight, x, bias in gates)
         same_head = jnp.eye(self.hidden_weight.shape[1], dtype=bool)[None, :, None, :, None]
         hidden = jnp.where(same_head, self.hidden_weight[:, :, :, None], 0)
         hidden = hidden.reshape(4, self.in_size, self.in_size)

@@ -1,7 +1,8 @@
-"""Containers: gates around a recurrence, and layers between an embedding and a readout."""
+"""The backbone: layers between an embedding and a readout, and the blocks that hold them."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, Unpack, cast
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, Unpack, cast, final
 
 import equinox as eqx
 import jax
@@ -11,10 +12,11 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from zoo._inputs import take_rows
 from zoo.errors import ZooError, require_positive
 from zoo.hooks import Foldable, Gathering, Layered, Selecting, fold
-from zoo.layers.backbone import Backbone, preset, with_help
+from zoo.layers.backbone import Backbone, preset
 from zoo.layers.dropout import Dropout
 from zoo.layers.embedding import Inputs, TiedEmbedding, embed
-from zoo.layers.gates import Gate, Linear, SideGate, make_gate, with_constant
+from zoo.layers.gates import Gate, SideGate, make_gate
+from zoo.layers.linear import Linear, with_constant
 from zoo.layers.norm import RMSNorm
 from zoo.model import SequenceModel, State
 
@@ -24,7 +26,7 @@ MAX_LAYERS = 128
 
 
 class GatedLayer(SequenceModel, Foldable):
-    """An input gate, a recurrence and an output gate. Either gate may be `None`."""
+    """A recurrence between an input gate and an output gate. Either gate may be `None`."""
 
     input_gate: Gate | None
     recurrence: SequenceModel
@@ -42,7 +44,6 @@ class GatedLayer(SequenceModel, Foldable):
         return state, self.output_gate(hs) if self.output_gate else hs
 
     def after(self, matrix: Float[Array, "in raw"]) -> "GatedLayer | None":
-        """The layer that reads `x` as this one reads `matrix @ x`, if its parts allow one."""
         folded = fold(self.input_gate or self.recurrence, matrix)
         if folded is None or isinstance(self.output_gate, SideGate):
             return None
@@ -50,7 +51,7 @@ class GatedLayer(SequenceModel, Foldable):
 
 
 class FeedForward(SequenceModel):
-    """`W_2 gelu(W_1 x + b)` at each position, with no state."""
+    """The MLP block: `W_2 gelu(W_1 x + b)` at each position, with no state."""
 
     up: Linear
     down: Linear
@@ -70,7 +71,7 @@ class FeedForward(SequenceModel):
 
 
 class Block(SequenceModel):
-    """`dropout(layer(norm(x)))`, plus `x` if `skip`."""
+    """One block of the backbone: `dropout(layer(norm(x)))`, plus `x` if `skip`."""
 
     layer: GatedLayer
     norm: RMSNorm | None
@@ -88,30 +89,28 @@ class Block(SequenceModel):
         return state, xs + ys if self.skip else ys
 
 
-class Stack(SequenceModel, Gathering, Layered, Selecting):
-    """A linear embedding, layers of one width, and a linear readout.
+class AbstractStack(SequenceModel, Gathering, Layered, Selecting):
+    """The backbone: a linear embedding, blocks of one width, and a linear readout.
 
-    `make_layer(key)` returns a sequence model from `hidden_size` features to as many. Given a
-    sequence of such functions, the layers cycle through it.
+    `Stack` builds it around any layers, and each class in `zoo.models` around one kind.
     """
 
     embedding: Linear | TiedEmbedding
     blocks: tuple[Block, ...]
     norm: RMSNorm | None
     readout: Linear | None
-    embedding_dropout: Dropout | None = eqx.field(default=None, kw_only=True)
+    embedding_dropout: Dropout | None
 
-    @preset()
+    @abc.abstractmethod
     def __init__(
         self,
         in_size: int,
         out_size: int,
         make_layer: MakeLayer | Sequence[MakeLayer],
-        *,
         key: PRNGKeyArray,
-        **backbone: Unpack[Backbone],
+        options: Mapping[str, Any],
     ) -> None:
-        options = cast(dict[str, Any], backbone)  # `preset` has filled in every one.
+        """Build the network. `options` has a value for every key of `Backbone`."""
         width, mlp_ratio = options["hidden_size"], options["mlp_ratio"]
         require_positive(in_size=in_size, out_size=out_size, hidden_size=width)
         makers = _cycled(make_layer, options["layers"])
@@ -129,11 +128,11 @@ class Stack(SequenceModel, Gathering, Layered, Selecting):
         def dropout() -> Dropout | None:
             return Dropout(options["dropout"]) if options["dropout"] else None
 
-        def parts(make: MakeLayer, key: PRNGKeyArray) -> list[GatedLayer]:
+        def layer_and_mlp(make: MakeLayer, key: PRNGKeyArray) -> list[GatedLayer]:
             input_key, layer_key, output_key = jax.random.split(key, 3)
             layer = GatedLayer(
                 make_gate(options["input_gate"], width, width, key=input_key),
-                _keeping_width(make(layer_key), width),
+                _check_width(make(layer_key), width),
                 make_gate(options["output_gate"], width, width, key=output_key),
             )
             if not mlp_ratio:
@@ -146,7 +145,7 @@ class Stack(SequenceModel, Gathering, Layered, Selecting):
         self.blocks = tuple(
             Block(layer, norm(), options["skip"], dropout=dropout())
             for make, key in zip(makers, jax.random.split(blocks_key, len(makers)), strict=True)
-            for layer in parts(make, key)
+            for layer in layer_and_mlp(make, key)
         )
         self.norm = norm()
         if options["tie"]:
@@ -174,10 +173,10 @@ class Stack(SequenceModel, Gathering, Layered, Selecting):
     def scan(
         self, state: tuple[State, ...], xs: Inputs
     ) -> tuple[tuple[State, ...], Float[Array, "time out"]]:
-        state, hs = self._through(self.blocks, state, xs)
+        state, hs = self._run_blocks(self.blocks, state, xs)
         ys = self._read_out(hs)
         if xs.ndim == 1:
-            # An id out of range is embedded as NaN, which a layer may lose.
+            # An id out of range is embedded as NaN, but a layer need not pass NaN on.
             ys = jnp.where(((xs >= 0) & (xs < self.in_size))[:, None], ys, jnp.nan)
         return state, ys
 
@@ -185,15 +184,21 @@ class Stack(SequenceModel, Gathering, Layered, Selecting):
         self, state: tuple[State, ...], xs: Inputs, positions: Int[Array, " scored"]
     ) -> Float[Array, "scored out"]:
         *others, last = self.blocks
-        if type(last.layer.recurrence) is FeedForward and others:
+        if isinstance(last.layer.recurrence, FeedForward) and others:
             # An MLP reads each position alone, so it can run on the chosen ones.
-            hs = self._through(others, state[:-1], xs)[1]
+            hs = self._run_blocks(others, state[:-1], xs)[1]
             return self._read_out(last.scan(state[-1], take_rows(hs, positions))[1])
-        return self._read_out(take_rows(self._through(self.blocks, state, xs)[1], positions))
+        return self._read_out(take_rows(self._run_blocks(self.blocks, state, xs)[1], positions))
 
     def layer_names(self) -> list[str]:
-        mixes = [type(block.layer.recurrence) is not FeedForward for block in self.blocks]
-        return [f"{'layer' if x else 'MLP'} {sum(mixes[: i + 1])}" for i, x in enumerate(mixes)]
+        names, depth = [], 0
+        for block in self.blocks:
+            if isinstance(block.layer.recurrence, FeedForward):
+                names.append(f"MLP {depth}")
+            else:
+                depth += 1
+                names.append(f"layer {depth}")
+        return names
 
     def layer_outputs(self, xs: Float[Array, "time in"]) -> list[Float[Array, "time _"]]:
         outputs = [embed(self.embedding, xs)]
@@ -201,12 +206,13 @@ class Stack(SequenceModel, Gathering, Layered, Selecting):
             outputs.append(block(outputs[-1]))
         return outputs[1:]
 
-    def _through(
+    def _run_blocks(
         self, blocks: Sequence[Block], state: tuple[State, ...], xs: Inputs
     ) -> tuple[tuple[State, ...], Float[Array, "time width"]]:
         """Embed the inputs and run these leading blocks."""
         layers, states = list[SequenceModel](blocks), []
-        if folded := self._folded_first_layer(xs):
+        folded = self._folded_first_layer(xs)
+        if folded:
             layers[0], hs = folded, with_constant(xs)
         else:
             hs = embed(self.embedding, xs)
@@ -221,7 +227,7 @@ class Stack(SequenceModel, Gathering, Layered, Selecting):
         return self.readout(hs) if self.readout else cast(TiedEmbedding, self.embedding).logits(hs)
 
     def _folded_first_layer(self, xs: Inputs) -> GatedLayer | None:
-        """The first layer with a narrow embedding multiplied into its weights: less arithmetic."""
+        """The first layer with the embedding multiplied into its weights, where that is cheaper."""
         first, matrix = self.blocks[0], self.embedding.weight
         if xs.ndim == 1 or isinstance(self.embedding, TiedEmbedding):
             return None
@@ -229,15 +235,36 @@ class Stack(SequenceModel, Gathering, Layered, Selecting):
             return None
         if matrix.shape[1] >= matrix.shape[0] or len(xs) == 1:
             return None
-        return fold(first.layer, matrix) if type(first) is Block else None
+        return fold(first.layer, matrix)
 
 
-# A subclass that spells out some options in its own signature inherits their help from here.
-Stack.__doc__ = with_help(Stack.__doc__, Stack.__init__)
+@final
+class Stack(AbstractStack):
+    """The backbone around any layers. It takes the options in `Backbone`.
+
+    Example:
+        `Stack(3, 2, lambda key: GRULayer(16, key=key), key=key, hidden_size=16, layers=2)`
+
+    Args:
+        make_layer: A function from a PRNG key to a layer of width `hidden_size`, or a sequence of
+            such functions, through which the layers cycle.
+    """
+
+    @preset()
+    def __init__(
+        self,
+        in_size: int,
+        out_size: int,
+        make_layer: MakeLayer | Sequence[MakeLayer],
+        *,
+        key: PRNGKeyArray,
+        **backbone: Unpack[Backbone],
+    ) -> None:
+        super().__init__(in_size, out_size, make_layer, key, backbone)
 
 
 def _cycled(make_layer: MakeLayer | Sequence[MakeLayer], layers: int) -> list[MakeLayer]:
-    """The function that makes each layer."""
+    """For each layer of the stack, the function that makes it."""
     pattern = [make_layer] if callable(make_layer) else list(make_layer)
     if not pattern:
         raise ZooError("the pattern is empty: a stack needs at least one kind of layer.")
@@ -251,25 +278,26 @@ def _cycled(make_layer: MakeLayer | Sequence[MakeLayer], layers: int) -> list[Ma
     return [pattern[index % len(pattern)] for index in range(layers)]
 
 
-def _keeping_width(layer: Any, width: int) -> SequenceModel:
-    """The layer, unless it is seen not to map `width` features to as many."""
+def _check_width(layer: Any, width: int) -> SequenceModel:
+    """Return the layer, or refuse it if it does not map `width` features to as many."""
     name = type(layer).__name__
     if not isinstance(layer, SequenceModel):
         raise ZooError(f"a layer must be a zoo.SequenceModel, not {name}.")
     must = f"a layer must keep the width of {width} features, but {name}"
-    if isinstance(in_size := getattr(layer, "in_size", None), int) and in_size != width:
+    in_size = getattr(layer, "in_size", None)
+    if isinstance(in_size, int) and in_size != width:
         raise ZooError(f"{must} takes {in_size}.")
     try:
         xs = jax.ShapeDtypeStruct((1, width), jnp.float32)
         shape = eqx.filter_eval_shape(_outputs, layer, xs).shape
     except Exception:
-        # It may run only outside a trace, or at one length. If not, its first call says why.
+        # It may work only eagerly, or at another length. If it is broken, its first call says so.
         return layer
     if shape != xs.shape:
         raise ZooError(f"{must} maps inputs of shape {xs.shape} to outputs of shape {shape}.")
     return layer
 
 
-@eqx.filter_jit  # Never compiled: it keeps the trace, so that layers that are alike share one.
+@eqx.filter_jit  # Never compiled. It caches the trace, which layers of one kind then share.
 def _outputs(layer: SequenceModel, xs: Float[Array, "time width"]) -> Any:
     return layer.scan(layer.init_state(), xs)[1]

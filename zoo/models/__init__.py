@@ -1,14 +1,26 @@
-"""The built-in models. Each is a factory `(in_size, out_size, *, key, **options)`."""
+"""The built-in models. Each is built as `(in_size, out_size, *, key, **options)`.
 
-from zoo.models.attention import LinearAttention
-from zoo.models.classic import GRU, LSTM, Elman
+`GatedRNN` and `LinearAttention` are the networks of Zucchet et al. 2023. Each other class is the
+backbone around one layer, and takes the options of `zoo.layers.Backbone` and of that layer:
+`GLA(5, 5, key=key, layers=4, heads=8)`. `zoo.create_model(name, ...)` does that for any layer.
+"""
+
 from zoo.models.gated_rnn import GatedRNN
-from zoo.models.lru import LRU
-from zoo.models.mamba import Mamba
-from zoo.models.matrix_state import GLA, DeltaNet, GatedDeltaNet, Mamba2
-from zoo.models.rg_lru import RGLRU
-from zoo.models.s5 import S5
-from zoo.models.transformer import Transformer
+from zoo.models.linear_attention import LinearAttention
+from zoo.models.presets import (
+    GLA,
+    GRU,
+    LRU,
+    LSTM,
+    RGLRU,
+    S5,
+    DeltaNet,
+    Elman,
+    GatedDeltaNet,
+    Mamba,
+    Mamba2,
+    Transformer,
+)
 
 __all__ = [
     "GLA",

@@ -15,35 +15,59 @@ from zoo.errors import ZooError, require_choice, require_positive
 from zoo.hooks import Gathering, Prunable, Selecting, Shrinkable
 from zoo.layers.backbone import Layout, preset, width_of
 from zoo.layers.embedding import Inputs
-from zoo.layers.gates import BilinearGate, GateKind, Linear, SideGate, make_gate, with_constant
-from zoo.layers.recurrences import DenseRecurrence, DiagonalRecurrence
+from zoo.layers.gates import BilinearGate, GateKind, SideGate, make_gate
+from zoo.layers.linear import Linear, with_constant
+from zoo.layers.recurrences import DenseLayer, DiagonalLayer
 from zoo.layers.stack import GatedLayer, Stack
 from zoo.model import SequenceModel, State
-from zoo.models.gated_recipes import REGRESSION, STUDENT, WIDTHS
 from zoo.models.reduction import GatedWeights, collapse, merge_outputs, without_dead_units
-from zoo.recipe import Recipe, special_recipe
+from zoo.recipe import SECOND_ORDER, Recipe, Stage, special_recipe
 
 OutputGate = Literal["none", "bilinear", "glu", "mlp", "side"]
 Recurrence = Literal["diagonal", "dense"]
 
-# The output is quartic in the input and grows with time, so a small start keeps it in range.
+# The output is quartic in the input and grows with time, so small weights keep it in range.
 _INITIAL_SCALE = 0.3
 
+# The recipe `fast` on the paper's two tasks: an L2 penalty kills spare units, the network shrinks
+# to the rest, and the penalty fades so that it leaves no bias. The recipes are tuned for any width,
+# but not for an ablation.
+_WIDTHS = ("hidden_size", "gate_size")
+_stage = partial(Stage, warmup=0.02, recurrent_lr=10.0)
 
-@special_recipe("teacher-student", STUDENT, free=WIDTHS)
-@special_recipe("icl-regression", REGRESSION, free=WIDTHS)
+_STUDENT = Recipe(
+    "fast",
+    (
+        _stage("adam", 10_000, 8, lr=3e-3, floor=0.1, penalty=3e-3, clip=100, shrink=1e-4),
+        _stage("soap", 8000, 8, lr=3e-3, floor=0.03, penalty=3e-3, final_penalty=3e-4, shrink=3e-4),
+        _stage("soap", 6940, 8, lr=1e-3, penalty=3e-4, final_penalty=1e-7, shrink=1e-4),
+        Stage(SECOND_ORDER, 60, 40),
+    ),
+)
+
+_REGRESSION = Recipe(
+    "fast",
+    (
+        _stage("adam", 25_000, 64, lr=3e-3, floor=0.1, penalty=3e-4, shrink=1e-3),
+        _stage("adam", 15_000, 256, lr=1e-3, penalty=3e-4, final_penalty=1e-4, shrink=1e-3),
+    ),
+)
+
+
+@special_recipe("teacher-student", _STUDENT, free=_WIDTHS)
+@special_recipe("icl-regression", _REGRESSION, free=_WIDTHS)
 @special_recipe("icl-regression", Recipe("paper", (), {"hidden_size": 80}))
 class GatedRNN(SequenceModel, Prunable, Shrinkable, Gathering, Selecting):
     """A real linear recurrence between two multiplicative gates.
 
     With `x̃ = [x; 1]`: `h_t = λ ⊙ h_{t-1} + (W_m x̃_t) ⊙ (W_x x̃_t)` and
     `y_t = D((U_m h_t) ⊙ (U_x h_t))`. With `layers`, `norm`, `skip`, `mlp_ratio`, `tie` or
-    `dropout`, copies of that network of one width sit between an embedding and a readout.
+    `dropout`, copies of that network are the layers of a backbone.
 
     Args:
         hidden_size: The number of recurrent units.
         gate_size: The number of output units; `hidden_size` by default.
-        input_gate: The gate before the recurrence; `none` leaves a linear map.
+        input_gate: The gate before the recurrence; `none` leaves a linear layer.
         output_gate: The gate after it; `side` is `(W_side x̃_t) ⊙ h_t`.
         recurrence: A vector `λ`, or a full matrix.
     """
@@ -104,7 +128,7 @@ class GatedRNN(SequenceModel, Prunable, Shrinkable, Gathering, Selecting):
             else gate
             for gate in (before, after)
         )
-        make_recurrence = DiagonalRecurrence if recurrence == "diagonal" else DenseRecurrence
+        make_recurrence = DiagonalLayer if recurrence == "diagonal" else DenseLayer
         self.body = GatedLayer(before, make_recurrence(hidden_size, key=keys[2]), after)
         self.readout = Linear(gate_size, out_size, key=keys[3])
 
@@ -129,13 +153,17 @@ class GatedRNN(SequenceModel, Prunable, Shrinkable, Gathering, Selecting):
 
     def weights(self) -> GatedWeights | None:
         """The weights in float64, if this is one diagonal layer with bilinear or side gates."""
-        body = self.body
+        if isinstance(self.body, Stack) or self.readout is None:
+            return None
+        before, recurrence, after = (
+            self.body.input_gate,
+            self.body.recurrence,
+            self.body.output_gate,
+        )
         if not (
-            isinstance(body, GatedLayer)
-            and self.readout
-            and isinstance(before := body.input_gate, BilinearGate)
-            and isinstance(recurrence := body.recurrence, DiagonalRecurrence)
-            and isinstance(after := body.output_gate, BilinearGate | SideGate)
+            isinstance(before, BilinearGate)
+            and isinstance(recurrence, DiagonalLayer)
+            and isinstance(after, BilinearGate | SideGate)
         ):
             return None
         if isinstance(after, SideGate):
@@ -158,7 +186,8 @@ class GatedRNN(SequenceModel, Prunable, Shrinkable, Gathering, Selecting):
             outputs = (weights.out_gate * gains[:, None],)
         else:
             outputs = (weights.out_gate, weights.out_value)
-        in_size, kind = weights.in_gate.shape[1] - 1, "side" if weights.side else "bilinear"
+        in_size = weights.in_gate.shape[1] - 1
+        kind = "side" if weights.side else "bilinear"
         blank = jax.eval_shape(lambda: cls(in_size, 1, key=jax.random.key(0), output_gate=kind))
         arrays = (weights.in_gate, weights.in_value, weights.nu, *outputs, weights.readout)
         return jax.tree.structure(blank).unflatten(
@@ -168,7 +197,8 @@ class GatedRNN(SequenceModel, Prunable, Shrinkable, Gathering, Selecting):
     def live_units(
         self, inputs: Float[ArrayLike, "batch time in"], tolerance: float
     ) -> dict[str, int]:
-        if (weights := self.weights()) is None:
+        weights = self.weights()
+        if weights is None:
             return {}
         pruned = without_dead_units(weights, np.asarray(inputs, np.float64), tolerance)
         return {"hidden": len(pruned.nu), "output": len(pruned.out_gate)}
@@ -176,9 +206,10 @@ class GatedRNN(SequenceModel, Prunable, Shrinkable, Gathering, Selecting):
     def shrink(self, inputs: Float[ArrayLike, "batch time in"], tolerance: float) -> "GatedRNN":
         """This network without the units that are dead or redundant on these inputs.
 
-        Each cut may move the output by `tolerance` of its size.
+        Each removal may change the output by a relative error of `tolerance`.
         """
-        if (weights := self.weights()) is None or weights.side:
+        weights = self.weights()
+        if weights is None or weights.side:
             return self
         inputs = np.asarray(inputs, np.float64)
         weights = collapse(without_dead_units(weights, inputs, tolerance), inputs, tolerance)

@@ -1,4 +1,4 @@
-"""Making a gated RNN smaller while keeping what it computes. All arithmetic is float64 NumPy."""
+"""Prune and merge a gated RNN's units without changing its outputs. Arithmetic is in float64."""
 
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -8,6 +8,9 @@ from jaxtyping import Float, Int
 
 Inputs: TypeAlias = Float[np.ndarray, "batch time in"]
 States: TypeAlias = Float[np.ndarray, "batch time hidden"]
+
+# How many units `collapse` tries to remove before it stops.
+_TRIALS = 24
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,7 @@ def _rms(x: Float[np.ndarray, "batch time units"]) -> Float[np.ndarray, " units"
 
 
 def without_dead_units(weights: GatedWeights, inputs: Inputs, tolerance: float) -> GatedWeights:
-    """Drop each unit that moves the output by less than `tolerance` of its size.
+    """Drop each unit whose relative effect on the output is below `tolerance`.
 
     This catches a unit whose weights in or out vanish, however the network is scaled. At least
     one unit of each kind stays.
@@ -100,15 +103,16 @@ def without_dead_units(weights: GatedWeights, inputs: Inputs, tolerance: float) 
     weights = weights.with_outputs(
         _above(_rms(gated) * np.linalg.norm(weights.readout, axis=0), floor)
     )
-    return weights.with_hidden(_above(_effects_of_silencing(weights, inputs, states), floor))
+    return weights.with_hidden(_above(_ablation_effects(weights, inputs, states), floor))
 
 
-def _effects_of_silencing(
+def _ablation_effects(
     weights: GatedWeights, inputs: Inputs, states: States
 ) -> Float[np.ndarray, " hidden"]:
-    """How far the output moves without each hidden unit, in which it is at most quadratic."""
+    """The change of the output when each hidden unit is zeroed. It is quadratic, so exact."""
     gates = (_extend(inputs) if weights.side else states) @ weights.out_gate.T
-    values, squares = states @ weights.out_value.T, np.zeros(len(weights.nu))
+    values = states @ weights.out_value.T
+    squares = np.zeros(len(weights.nu))
     for row in weights.readout:
         slopes = (gates * row) @ weights.out_value
         if not weights.side:
@@ -125,12 +129,13 @@ def _above(effects: Float[np.ndarray, " units"], floor: float) -> Int[np.ndarray
 def collapse(weights: GatedWeights, inputs: Inputs, tolerance: float) -> GatedWeights:
     """Remove hidden units whose states are combinations of those of units with the same λ.
 
-    Units go one at a time, the cheapest first, while the output stays within `tolerance` of its
-    size. Their readers read the combination instead.
+    Units go one at a time, the cheapest first, while the output's relative error stays within
+    `tolerance`. The output gates then read the combination instead.
     """
     states = weights.states(inputs)
     wanted = weights.outputs(inputs, states)
-    while (size := len(weights.nu)) > 1:
+    while len(weights.nu) > 1:
+        size = len(weights.nu)
         flat, decay = states.reshape(-1, size), weights.decay
         scale = np.linalg.norm(flat, axis=0) + 1e-300
         factor = np.asarray(np.linalg.qr(flat / scale, mode="r"))
@@ -153,15 +158,13 @@ def collapse(weights: GatedWeights, inputs: Inputs, tolerance: float) -> GatedWe
                     break
         if best is None:
             break
-        weights, states = best[1], states[..., best[2]]
+        _, weights, kept = best
+        states = states[..., kept]
     return weights
 
 
-_TRIALS = 24
-
-
 def merge_outputs(weights: GatedWeights, inputs: Inputs, tolerance: float) -> GatedWeights:
-    """Merge output units, while the output stays within `tolerance` of its size.
+    """Merge output units, while the output's relative error stays within `tolerance`.
 
     A unit whose value is a combination of the others' goes. Then two units that feed the outputs
     in the same direction become one if their summed forms are a single product.
@@ -197,7 +200,8 @@ def _merged_pairs(
 ) -> list[GatedWeights]:
     """The networks in which `unit` absorbs a later one that writes in the same direction."""
     directions = weights.readout / (np.linalg.norm(weights.readout, axis=0) + 1e-300)
-    networks, read_scale = [], 1.0 if weights.side else scale
+    read_scale = 1.0 if weights.side else scale
+    networks = []
     for other in np.flatnonzero(abs(directions[:, unit] @ directions) > 0.999):
         if other <= unit:
             continue

@@ -1,4 +1,4 @@
-"""Causal linear self-attention."""
+"""The causal linear self-attention of Zucchet et al. 2023, which is their teacher."""
 
 import equinox as eqx
 import jax
@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from zoo.errors import ShapeError, require_positive
-from zoo.layers.gates import random_weight
+from zoo.layers.linear import random_weight
 from zoo.model import SequenceModel
 from zoo.ops import matrix_recurrence
 
@@ -14,8 +14,9 @@ from zoo.ops import matrix_recurrence
 class LinearAttention(SequenceModel):
     """Linear self-attention, `y_t = (Σ_{s≤t} v_s k_sᵀ) q_t`, summed over heads.
 
-    `v = W_V x`, `k = W_K x` and `q = W_Q x`. Each head's values have the output's size, which
-    loses nothing: an output projection would multiply into `W_V`.
+    `v = W_V x`, `k = W_K x` and `q = W_Q x` act on the raw inputs, with no backbone around them.
+    Values have the output's size, since an output projection would multiply into `W_V`. The layer
+    `linear-mha` is linear attention for the backbone.
 
     Args:
         hidden_size: The size of each head's keys and queries; `in_size` by default.
@@ -47,7 +48,7 @@ class LinearAttention(SequenceModel):
         key: Float[ArrayLike, "..."],
         query: Float[ArrayLike, "..."],
     ) -> "LinearAttention":
-        """The layer with these `W_V`, `W_K` and `W_Q`: matrices, or stacks of one per head."""
+        """The model with these `W_V`, `W_K` and `W_Q`: matrices, or stacks of one per head."""
         v, k, q = (jnp.array(w, ndmin=3) for w in (value, key, query))
         if v.ndim != 3 or k.shape != q.shape or v.shape[::2] != k.shape[::2]:
             raise ShapeError(

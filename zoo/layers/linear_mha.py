@@ -1,25 +1,29 @@
-"""Linear attention without a feature map or a normaliser (Zucchet et al. 2023)."""
+"""Multi-head linear attention without a feature map or a normaliser (Zucchet et al. 2023)."""
 
 import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from zoo.layers.gates import Linear
-from zoo.layers.heads import HeadLayer, make_qkv, merge_heads, state_shape
-from zoo.layers.uniform import uniform_linear
+from zoo.layers.heads import (
+    AbstractMatrixLayer,
+    make_qkv,
+    merge_heads,
+    state_shape,
+)
+from zoo.layers.linear import Linear, uniform_linear
 from zoo.model import State
 from zoo.ops import each_head
 
 
-class LinearAttentionLayer(HeadLayer):
-    """Linear attention: a running sum of key-value products, read with a query.
+class LinearMHALayer(AbstractMatrixLayer):
+    """Multi-head linear attention: a running sum of key-value products, read with a query.
 
     In each head, `S_t = S_{t-1} + k_t v_tᵀ`. The output is `W_out S_tᵀ q_t`.
 
     Args:
         heads: The number of heads.
         state_size: The size of each head's keys; `width / heads` by default.
-        expand: The number of value channels per unit of width.
-        conv_size: How many positions the short convolution sees; 0 for none.
+        expand: The size of all heads' values together, as a multiple of the width.
+        conv_size: The kernel size of the short convolution; 0 for none.
     """
 
     to_out: Linear
@@ -34,8 +38,10 @@ class LinearAttentionLayer(HeadLayer):
         expand: int = 1,
         conv_size: int = 0,
     ) -> None:
-        self.shape = _, key_size, _ = state_shape(width, heads, state_size, expand)
-        inner, keys = expand * width, iter(jax.random.split(key, 7))
+        self.shape = state_shape(width, heads, state_size, expand)
+        _, key_size, _ = self.shape
+        inner = expand * width
+        keys = iter(jax.random.split(key, 7))
         self.to_qkv, self.convs = make_qkv(width, heads * key_size, inner, conv_size, keys)
         self.to_out = uniform_linear(inner, width, key=next(keys))
 
