@@ -67,7 +67,8 @@ def lru(p, xs):
     for x in xs:
         decay = np.exp(-np.exp(p.nu) + 1j * np.exp(p.theta))
         h = decay * h + np.exp(p.log_gamma) * ((p.b_real + 1j * p.b_imag) @ x)
-        yield ((p.c_real + 1j * p.c_imag) @ h).real + p.d * x
+        z = ((p.c_real + 1j * p.c_imag) @ h).real + p.d * x
+        yield linear(p.to_value, gelu(z)) * sigmoid(linear(p.to_gate, gelu(z))) if p.to_gate else z
 
 
 def lstm(p, xs):
@@ -102,20 +103,13 @@ def mamba(p, xs):
         yield linear(p.to_out, (linear(p.to_c, u) @ h + p.d * u) * silu(linear(p.to_side, x)))
 
 
-def rg_lru(p, xs):
-    h = 0
-    for x, u in zip(xs, conv(p.conv, [linear(p.to_inner, x) for x in xs]), strict=True):
-        a = sigmoid(p.logit) ** (8 * sigmoid(linear(p.recurrence_gate, u)))
-        h = a * h + np.sqrt(1 - a**2) * sigmoid(linear(p.input_gate, u)) * u
-        yield linear(p.to_out, h * gelu(linear(p.to_side, x)))
-
-
 def s5(p, xs):
     h, rate = 0, -np.exp(p.nu) + 1j * p.omega
     decay = np.exp(rate * np.exp(p.log_dt))
     for x in xs:
         h = decay * h + (decay - 1) / rate * ((p.b_real + 1j * p.b_imag) @ x)
-        yield gelu(2 * ((p.c_real + 1j * p.c_imag) @ h).real + p.d * x)
+        g = gelu(2 * ((p.c_real + 1j * p.c_imag) @ h).real + p.d * x)
+        yield g * sigmoid(linear(p.to_gate, g)) if p.to_gate else g
 
 
 def softmax_attention(p, xs):
@@ -139,35 +133,6 @@ def strengths(p, x):
     return (1 + p.negative) * sigmoid(linear(p.to_beta, x))
 
 
-def matrix_state(p, xs):
-    heads, size, _ = p.shape
-    streams = [[linear(w, x) for x in xs] for w in p.to_qkv]
-    streams = [conv(c, s) for c, s in zip(p.convs, streams, strict=True)] if p.convs else streams
-    state = np.zeros(p.shape)
-    for x, *qkv in zip(xs, *streams, strict=True):
-        qs, ks, vs = qkv if p.rule == "gla" else map(silu, qkv)
-        outputs = []
-        for n, v in enumerate(vs.reshape(heads, -1)):
-            q, k = (z if p.rule == "mamba2" else z.reshape(heads, size)[n] for z in (qs, ks))
-            if p.rule in ("mamba2", "gated-deltanet"):
-                delta = softplus(linear(p.decay.to_step, x) + p.decay.dt_bias)[n]
-                state[n] *= np.exp(-delta * np.exp(p.decay.a_log[n]))
-            if p.rule == "gla":
-                alpha = sigmoid(linear(p.decay.up, linear(p.decay.down, x))) ** (1 / 16)
-                state[n] = np.diag(alpha.reshape(heads, size)[n]) @ state[n] + np.outer(k, v)
-                outputs.append(rms(p.norm, q @ state[n] / np.sqrt(size)))
-            elif p.rule == "mamba2":
-                state[n] += delta * np.outer(k, v)
-                outputs.append(q @ state[n] + p.d[n] * v)
-            else:
-                q, k = (z / np.sqrt(z @ z + 1e-6) for z in (q, k))
-                beta = strengths(p, x)[n]
-                state[n] = (np.eye(size) - beta * np.outer(k, k)) @ state[n] + beta * np.outer(k, v)
-                outputs.append(rms(p.norm, q @ state[n]))
-        y = np.concatenate(outputs) * (1 if p.rule == "deltanet" else silu(linear(p.to_side, x)))
-        yield linear(p.to_out, rms(p.norm, y) if p.rule == "mamba2" else y)
-
-
 def positions(p, xs, activation=lambda x: x):
     """Each input, with its queries, keys and values as one row per head."""
     streams = [[linear(w, x) for x in xs] for w in p.to_qkv]
@@ -186,7 +151,7 @@ def unit_rows(z):
     return z / np.sqrt((z**2).sum(1, keepdims=True) + 1e-6)
 
 
-def linear_attention_layer(p, xs):
+def linear_mha(p, xs):
     past = []
     for _, qs, ks, vs in positions(p, xs):
         past.append((ks, vs))
@@ -347,7 +312,7 @@ def gated_conv(p, xs):
     return (u * linear(p.to_gate, x) + x for x, u in zip(xs, conv(p.conv, xs), strict=True))
 
 
-def griffin_block(p, xs):
+def rg_lru(p, xs):
     def blocks(gate, u):
         return sigmoid(scipy.linalg.block_diag(*gate.weight) @ u + gate.bias)
 
@@ -357,15 +322,6 @@ def griffin_block(p, xs):
         written = blocks(p.input_gate, u) * u
         h = written if h is None else a * h + np.sqrt(1 - a**2) * written
         yield linear(p.to_out, h * gelu(linear(p.to_side, x)))
-
-
-def lru_block(p, xs):
-    for g in map(gelu, lru(p.recurrence, xs)):
-        yield linear(p.to_value, g) * sigmoid(linear(p.to_gate, g))
-
-
-def s5_block(p, xs):
-    return (g * sigmoid(linear(p.to_gate, g)) for g in s5(p.recurrence, xs))
 
 
 def linear_attention(p, xs):
@@ -398,8 +354,8 @@ def stack(p, xs):
 
 
 EQUATIONS = {
-    layers.DiagonalRecurrence: diagonal,
-    layers.DenseRecurrence: dense,
+    layers.DiagonalLayer: diagonal,
+    layers.DenseLayer: dense,
     layers.LRULayer: lru,
     layers.LSTMLayer: lstm,
     layers.GRULayer: gru,
@@ -407,9 +363,8 @@ EQUATIONS = {
     layers.MambaLayer: mamba,
     layers.RGLRULayer: rg_lru,
     layers.S5Layer: s5,
-    layers.SoftmaxAttention: softmax_attention,
-    layers.MatrixStateLayer: matrix_state,
-    layers.LinearAttentionLayer: linear_attention_layer,
+    layers.AttentionLayer: softmax_attention,
+    layers.LinearMHALayer: linear_mha,
     layers.GLALayer: gla,
     layers.DeltaNetLayer: deltanet,
     layers.GatedDeltaNetLayer: gated_deltanet,
@@ -421,13 +376,10 @@ EQUATIONS = {
     layers.Mamba3Layer: mamba3,
     layers.MLSTMLayer: mlstm,
     layers.SLSTMLayer: slstm,
-    layers.GatedConvLayer: gated_conv,
-    layers.GriffinBlock: griffin_block,
-    layers.LRUBlock: lru_block,
-    layers.S5Block: s5_block,
+    layers.ConvLayer: gated_conv,
     layers.stack.FeedForward: feed_forward,
     layers.GatedLayer: gated_layer,
-    layers.Stack: stack,
+    layers.AbstractStack: stack,
     models.GatedRNN: gated_rnn,
     models.LinearAttention: linear_attention,
 }

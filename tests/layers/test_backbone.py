@@ -87,17 +87,8 @@ def test_a_presets_options_are_read_like_any_others():
     assert summary(filled) == "What a preset is called with."
 
 
-def test_a_subclass_that_spells_out_an_option_inherits_its_help():
-    class Own(Stack):
-        def __init__(self, in_size, out_size, *, key, hidden_size: int = 3):
-            super().__init__(in_size, out_size, lambda _: Map(), key=key, hidden_size=hidden_size)
-
-    assert read_options(Own, 2)["hidden_size"].help == "The width of every layer."
-    assert blank(Own).embedding.weight.shape == (3, 6)
-
-
 @pytest.mark.parametrize(
-    "name", ["gated-rnn", "lru", "mamba", "gru", "transformer", "gla", "rg-lru", "s5"]
+    "name", ["gated-rnn", "lru", "mamba", "gru", "transformer", "gla", "rg-lru", "s5", "kda"]
 )
 def test_every_preset_passes_every_option_on(name):
     options = MODELS.get(name).options
@@ -127,6 +118,7 @@ def test_a_static_checker_sees_each_models_arguments(tmp_path):
         "LRU(2, 1, key=k, hiden_size=3)",
         "LRU(2, 1, key=k, layers='x')",
         "GLA(2, 1, key=k, output_gate='side')",
+        "GLA(2, 1, key=k, negative=True)",
         "GatedRNN(2, 1, key=k, tie='yes')",
     ]
     head = ["import jax", "from zoo.models import GLA, LRU, GatedRNN", "k = jax.random.key(0)"]
@@ -142,7 +134,7 @@ def test_a_static_checker_sees_each_models_arguments(tmp_path):
 
 
 def test_the_layers_cycle_through_a_pattern():
-    makers = [lambda key: GRULayer(4, 4, key=key), lambda key: ElmanLayer(4, 4, key=key)]
+    makers = [lambda key: GRULayer(4, key=key), lambda key: ElmanLayer(4, key=key)]
     mixed, *pure = (
         Stack(3, 2, pattern, key=KEY, hidden_size=4, layers=3) for pattern in (makers, *makers)
     )
@@ -155,8 +147,8 @@ def test_the_layers_cycle_through_a_pattern():
         ([], {}, "pattern is empty"),
         ([lambda _: Map()] * 3, {"layers": 2}, "layers is 2.*at least 3"),
         (lambda _: Map(lambda xs: xs[:, :1]), {"skip": True}, r"width of 4.*Map.*\(1, 1\)"),
-        ([lambda _: Map(), lambda key: GRULayer(4, 3, key=key)], {"layers": 2}, r"GRU.*\(1, 3\)"),
-        (lambda key: GRULayer(3, 4, key=key), {}, "width of 4.*GRULayer takes 3"),
+        ([lambda _: Map(), lambda _: Map(lambda xs: xs[:, :3])], {"layers": 2}, r"\(1, 3\)"),
+        (lambda key: GRULayer(3, key=key), {}, "width of 4.*GRULayer takes 3"),
         (lambda key: Linear(4, 4, key=key), {}, "SequenceModel, not Linear"),
         (lambda _: Map(), {"tie": True}, "in_size is 3 and out_size is 2"),
         *[(lambda _: Map(), {"dropout": x}, "dropout must be") for x in (-0.1, 1.0, np.nan)],
@@ -210,9 +202,9 @@ def behind(gate):
 
 
 FIRST_LAYERS = {
-    "lstm": lambda kind: kind(LSTMLayer)(6, 6, key=KEY),
-    "gru": lambda kind: kind(GRULayer)(6, 6, key=KEY),
-    "elman": lambda kind: kind(ElmanLayer)(6, 6, key=KEY),
+    "lstm": lambda kind: kind(LSTMLayer)(6, key=KEY),
+    "gru": lambda kind: kind(GRULayer)(6, key=KEY),
+    "elman": lambda kind: kind(ElmanLayer)(6, key=KEY),
     "mamba": lambda kind: kind(MambaLayer)(6, key=KEY),
     "gated layer": lambda kind: kind(GatedLayer)(GLU(6, 6, key=KEY), Map(), None),
     "linear": lambda kind: behind(kind(Linear)(6, 6, key=KEY)),

@@ -16,6 +16,8 @@ from zoo.model import (
     with_dropout,
 )
 
+BARE = {"norm": False, "skip": False}
+
 
 def test_dropout_adds_no_leaf_and_is_off_without_a_key():
     plain, model = (on_jax(random_model("gru", 5, dropout=rate)) for rate in (0.0, 0.5))
@@ -27,7 +29,7 @@ def test_dropout_adds_no_leaf_and_is_off_without_a_key():
 
 @pytest.mark.parametrize("inputs", [IDS, ROWS], ids=["ids", "rows"])
 def test_dropout_masks_the_embedding_and_each_blocks_output(x64, inputs):
-    model = with_dropout(random_model("elman", 5, layers=2, dropout=0.25), KEY)
+    model = with_dropout(random_model("elman", 5, layers=2, dropout=0.25, **BARE), KEY)
     dropouts = [model.embedding_dropout, *(block.dropout for block in model.blocks)]
     first, *masks = (np.asarray(dropout(jnp.ones((7, 8)))) for dropout in dropouts)
     assert len({mask.tobytes() for mask in (first, *masks)}) == 3

@@ -68,7 +68,7 @@ def test_one_call_on_100_000_positions_equals_pieces(name):
 
 
 ON_KERNELS = [
-    *("lstm", "mamba", "linear-attention", "gla", "deltanet", "gated-deltanet", "deltaproduct"),
+    *("lstm", "mamba", "linear-mha", "gla", "deltanet", "gated-deltanet", "deltaproduct"),
     *("kda", "mamba2", "mamba3", "mesa", "mlstm", "rwkv7"),
 ]
 

@@ -25,7 +25,7 @@ def built(name, width, **options):
 
 
 ORACLE_CASES = [
-    *((n, {}, 35) for n in ("linear-attention", "gla", "deltanet", "mamba2", *LAYERS_ALONE)),
+    *((n, {}, 35) for n in ("linear-mha", "gla", "deltanet", "mamba2", *LAYERS_ALONE)),
     *((name, {}, 7) for name in ("diagonal", "dense", "lstm", "gru", "elman", "attention")),
     ("gated-deltanet", {"negative": True}, 35),
     ("mamba", {"negative": True, "state_size": 3}, 7),
@@ -37,6 +37,8 @@ FURTHER_CASES = [
     ("deltaproduct", {"steps": 3, "gated": False, "negative": False, "conv_size": 0}, 7),
     ("gla", {"conv_size": 2, "state_size": 3, "expand": 2}, 7),
     ("rwkv7", {"negative": True}, 7),
+    ("lru", {"glu": False}, 7),
+    ("s5", {"glu": False}, 7),
     ("conv", {"conv_size": 66}, 70),
     ("attention", {"window": 5}, 70),
 ]
@@ -87,7 +89,7 @@ def test_values_gradients_and_causality(x64, name, options, length):
 
 STREAMS = [
     *((n, {}) for n in ("gla", "deltanet", "gated-deltanet", "mamba2", "lru", "s5", "rg-lru")),
-    ("linear-attention", {"conv_size": 4}),
+    ("linear-mha", {"conv_size": 4}),
     *((name, {}) for name in LAYERS_ALONE if name != "kda"),
     ("kda", {"negative": True}),
     *(("attention", {"window": window}) for window in (1, 2, 7, 200)),
@@ -153,6 +155,13 @@ def test_heads_that_do_not_fit_are_refused_with_the_width_that_was_given(name):
         shapes(name, 10, heads=3)
 
 
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_is_the_class_of_its_name(name):
+    kind = LAYERS[name]
+    assert kind.__name__.lower() == f"{name.replace('-', '')}layer"
+    assert getattr(layers, kind.__name__) is kind and type(shapes(name)) is kind
+
+
 def test_default_sizes_keep_the_references_proportions():
     found = [shapes(name, 32).shape for name in ("gla", "deltanet", "gated-deltanet", "mamba2")]
     assert found == [(2, 8, 16), (2, 16, 16), (2, 16, 32), (2, 32, 32)]
@@ -171,7 +180,7 @@ def test_layers_start_as_their_references_do():
     assert 0.9 <= base.min() < 0.91 and 0.99 < base.max() <= 0.999
     assert griffin.conv.kernel.std() == pytest.approx(0.05, rel=0.1)
     assert griffin.input_gate.weight.var() == pytest.approx(1 / 128, rel=0.1)
-    s5 = built("s5", 64, state_size=16).recurrence
+    s5 = built("s5", 64, state_size=16)
     np.testing.assert_allclose(s5.omega, np.tile(hippo_frequencies(2), 8), rtol=1e-6)
     assert s5.b_real.var() == pytest.approx(1 / 64, rel=0.15)
 
@@ -190,7 +199,7 @@ def test_rwkv7_and_the_xlstm_layers_start_as_their_references_do():
 
 
 def test_the_layer_lru_starts_with_the_small_phases_of_the_models():
-    assert 0.09 < np.exp(built("lru", 64).recurrence.theta).max() <= 0.1
+    assert 0.09 < np.exp(built("lru", 64).theta).max() <= 0.1
 
 
 @pytest.mark.parametrize(("width", "heads", "inner"), [(8, 2, 16), (25, 2, 52), (9, 3, 24)])

@@ -12,7 +12,7 @@ from support import KEY, assert_close, strict_json, tiered
 import zoo
 from zoo.experiments import read_sweep
 from zoo.experiments.grid import expand
-from zoo.layers import Linear, MambaLayer, SoftmaxAttention
+from zoo.layers import Linear, MambaLayer, AttentionLayer
 from zoo.registry import MODELS
 
 MINE = """
@@ -55,21 +55,11 @@ def test_every_layer_keeps_the_contract_in_the_backbone(name):
 
 def test_layers_cycle_and_an_option_reaches_one_layer_or_all_that_have_it():
     found = mixers(pattern="Mamba + attention", layers=5, **{"mamba.state_size": "8", "heads": 4})
-    assert [type(x) for x in found] == [MambaLayer, SoftmaxAttention] * 2 + [MambaLayer]
+    assert [type(x) for x in found] == [MambaLayer, AttentionLayer] * 2 + [MambaLayer]
     assert (len(found[0].a_log), found[1].heads) == (8, 4)
     options = {"pattern": "gated-deltanet+attention", "Gated_DeltaNet.heads": 8, "heads": 4}
     resolved = MODELS.get("stack").resolve(options)
     assert (resolved["gated-deltanet.heads"], resolved["attention.heads"]) == (8, 4)
-
-
-@pytest.mark.slow
-def test_a_released_model_is_the_backbone_with_its_defaults():
-    plain = {"hidden_size": 8, "layers": 1, "norm": False, "skip": False}
-    models = [
-        zoo.create_model("stack", 3, 2, key=KEY, pattern="lstm", **plain),
-        zoo.create_model("lstm", 3, 2, key=KEY, hidden_size=8),
-    ]
-    assert_close(*(model(np.ones((4, 3))) for model in models), 0)
 
 
 @pytest.mark.slow
@@ -153,7 +143,7 @@ def test_a_sweep_over_layers_has_one_backbone_and_a_row_for_each(cli, mine):
 @pytest.mark.slow
 def test_python_takes_a_layer_as_an_object(tmp_path):
     def layer(width, *, key):
-        return zoo.layers.DiagonalRecurrence(width, key=key)
+        return zoo.layers.DiagonalLayer(width, key=key)
 
     settings = {"model_options": {"hidden_size": 4, "layers": 1}, "steps": 2, "optimizer": "sgd"}
     (seed,) = zoo.train(layer=layer, task="icl-regression", out=tmp_path, **settings).seeds

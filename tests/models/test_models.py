@@ -12,6 +12,8 @@ from zoo.layers.lru import log_normaliser
 from zoo.layers.s5 import hippo_frequencies
 from zoo.model import parameter_count, recurrent_mask, spectral_radius
 
+# Any other model is the backbone around a layer, and tests/layers covers those.
+PRESETS = [name for name in BUILT_IN if name not in zoo.list_layers()]
 every_model = pytest.mark.parametrize("name", BUILT_IN)
 XS = np.random.default_rng(1).normal(size=(33, 3))
 VARIANTS = [
@@ -24,12 +26,12 @@ VARIANTS = [
 
 
 # These have equations that no layer in test_layers.py has.
-OWN_EQUATIONS = ("gated-rnn", "linear-attention", "lru-inout", "rg-lru", "gated-deltanet")
+OWN_EQUATIONS = ("gated-rnn", "linear-attention", "lru-inout")
 
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    tiered([(n, {}) for n in BUILT_IN] + VARIANTS, quick=[(n, {}) for n in OWN_EQUATIONS]),
+    tiered([(n, {}) for n in PRESETS] + VARIANTS, quick=[(n, {}) for n in OWN_EQUATIONS]),
 )
 def test_values_and_gradients_match_a_numpy_loop(x64, name, options):
     model, rng = random_model(name, **options), np.random.default_rng(2)
@@ -140,7 +142,7 @@ def test_a_plugin_gets_float64_without_asking(x64):
 
 
 def test_lru_impulse_response():
-    layer = LRULayer(1, 1, key=KEY, r_min=0.9, r_max=0.9, max_phase=1e-9)
+    layer = LRULayer(1, key=KEY, r_min=0.9, r_max=0.9, max_phase=1e-9, glu=False)
     one, zero = jnp.ones((1, 1)), jnp.zeros((1, 1))
     where = lambda p: (p.b_real, p.b_imag, p.c_real, p.c_imag, p.d)  # noqa: E731
     layer = eqx.tree_at(where, layer, (one, zero, one, zero, zero[0]))
@@ -179,8 +181,8 @@ def test_mlp_gates_match_the_parameter_count_of_what_they_replace():
         return parameter_count(eqx.filter_eval_shape(zoo.create_model, name, 6, 3, key=KEY))
 
     assert parameter_count(MLPGate(9, 9, key=KEY)) == parameter_count(GLU(9, 9, key=KEY))
-    for name in ("lru", "lru-inout", "gated-rnn"):
-        assert count(f"{name}-mlp") == pytest.approx(count(name), rel=0.005)
+    for name in ("lru-out", "lru-inout", "gated-rnn"):
+        assert count(f"{name.removesuffix('-out')}-mlp") == pytest.approx(count(name), rel=0.005)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,10 @@
-"""What version 0.1.0 promised: its defaults, the weights that a key builds, and their outputs."""
+"""The models of earlier releases, as the migration of stored runs rebuilds them."""
 
+import copy
 import json
 import math
+import pkgutil
+import shutil
 from pathlib import Path
 
 import equinox as eqx
@@ -14,12 +17,34 @@ from support import KEY, assert_close, tiered
 import zoo
 from zoo.layers import Stack
 from zoo.registry import MODELS
+from zoo.runs.migrations.models import RETIRED, upgrade_arrays, upgrade_model
 
-TESTS = Path(__file__).parents[1]
+STORED = Path(__file__).parents[1] / "stored"
+RENAMED = STORED / "renamed-models"
+OURS = "gated-rnn-zoo"
+
+
+def upgraded(old):
+    """Today's registry entry for an old `model` of `run.json`, and that `model` upgraded."""
+    model = upgrade_model(copy.deepcopy(old))
+    name = model["name"]
+    return MODELS.get(pkgutil.resolve_name(RETIRED[name]) if name in RETIRED else name), model
+
+
+def build(old, in_size=3, out_size=2, key=KEY):
+    entry, model = upgraded(old)
+    return entry.build(in_size, out_size, key=key, options=entry.resolve(model["options"]))
+
+
+def shapes_by_path(model):
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): list(leaf.shape)
+        for path, leaf in jax.tree.leaves_with_path(model)
+    }
 
 
 def stored_cases():
-    with np.load(TESTS / "stored/released-models/models.npz") as file:
+    with np.load(STORED / "released-models/models.npz") as file:
         cases, rest = json.loads(file["cases"].tobytes()), file["weights"]
         for case, outputs in zip(cases, file["outputs"], strict=True):
             weights = []
@@ -36,17 +61,82 @@ QUICK = [name for name in CASES if name.startswith(("lru-inout-", "linear-attent
 @pytest.mark.parametrize("name", tiered(list(CASES), quick=QUICK))
 def test_a_key_builds_the_released_weights_and_function(name):
     case = CASES[name]
-    if ":" in case["name"]:
-        pytest.importorskip(case["name"].split(":")[0])
-    options = MODELS.get(case["name"]).options
-    assert {name: options[name].default for name in case["defaults"]} == case["defaults"]
+    module, _, name = case["name"].rpartition(":")
+    if module:
+        pytest.importorskip(module)
+    old = {"name": name, "package": module or OURS, "options": case["defaults"] | case["options"]}
 
     # Outside `jit`, since the models share the compiled code that draws each shape of weight.
-    model = zoo.create_model(case["name"], 3, 2, key=jax.random.key(7), **case["options"])
+    model = build(old, key=jax.random.key(7))
     leaves = jax.tree.leaves_with_path(model)
     assert [[jax.tree_util.keystr(path), list(x.shape)] for path, x in leaves] == case["leaves"]
-    assert_close(model, case["weights"], 1e-5)
+    for (path, found), wanted in zip(leaves, case["weights"], strict=True):
+        # Today's S5 scales its initial `B` by `√(width / (2 state_size))`.
+        scale = (6 / 4) ** 0.5 if name == "s5" and path[-1].name.startswith("b_") else 1
+        assert_close(found, scale * wanted, 1e-5)
+    model = jax.tree.structure(model).unflatten(case["weights"])
     assert_close(jax.jit(lambda model: model(case["inputs"]))(model), case["outputs"], 1e-4)
+
+
+def test_the_papers_models_keep_their_defaults():
+    for case in CASES.values():
+        if case["name"].startswith(("gated-rnn", "lru", "linear-attention")):
+            options = MODELS.get("lru-out" if case["name"] == "lru" else case["name"]).options
+            assert {name: options[name].default for name in case["defaults"]} == case["defaults"]
+
+
+def test_every_model_keeps_the_names_and_shapes_that_format_1_holds():
+    for name, stored in json.loads((STORED / "layouts.json").read_text()).items():
+        old = {"name": name, "package": OURS, "options": stored["options"]}
+        found = shapes_by_path(eqx.filter_eval_shape(build, old, 6, 3))
+        assert {k: "x".join(map(str, v)) for k, v in found.items()} == stored["arrays"], name
+
+
+FORMAT_2 = {
+    f"{case['model']['options'].get('pattern', case['model']['name'])}-{index}": case
+    for index, case in enumerate(json.loads((RENAMED / "models.json").read_text()))
+}
+
+
+@pytest.mark.parametrize(
+    "name", tiered(list(FORMAT_2), quick=[name for name in FORMAT_2 if name.startswith("s5-")])
+)
+def test_every_model_and_layer_of_format_2_gives_its_stored_outputs(name):
+    case, rng = FORMAT_2[name], np.random.default_rng(0)
+    arrays = {k: rng.normal(0, 0.4, v).astype(np.float32) for k, v in case["arrays"].items()}
+    arrays = upgrade_arrays(arrays, case["model"])
+    blank = eqx.filter_eval_shape(build, case["model"])
+    # The order matters too: SOAP and Muon store their state by it.
+    assert list(shapes_by_path(blank).items()) == [(k, list(v.shape)) for k, v in arrays.items()]
+    model = jax.tree.structure(blank).unflatten(arrays.values())
+    inputs = rng.normal(size=(5, 3)).astype(np.float32)
+    assert_close(jax.jit(lambda model: model(inputs))(model), np.array(case["outputs"]), 1e-4)
+
+
+def test_an_upgraded_model_lists_what_departs_from_todays_defaults():
+    for case in FORMAT_2.values():
+        entry, model = upgraded(case["model"])
+        if model["name"] != "stack":
+            options = model["options"].items()
+            assert model["changed"] == {k: v for k, v in options if v != entry.options[k].default}
+
+
+def test_only_the_blocks_of_built_in_layers_are_renamed():
+    pattern = [{"name": "mine.py:Mine", "package": None}, {"name": "lru", "package": OURS}]
+    old = {"name": "stack", "options": {"mlp_ratio": 2}, "layers": pattern}
+    arrays = {f"best.blocks.{i}.layer.recurrence.recurrence.nu": i for i in (0, 2, 4, 6)}
+    moved = [i for name, i in upgrade_arrays(arrays, old).items() if name not in arrays]
+    assert moved == [2, 6]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gla", "s5", "stack"])
+def test_an_interrupted_run_ends_where_it_did_with_its_own_release(tmp_path, name):
+    run = shutil.copytree(RENAMED / name, tmp_path / name)
+    (seed,) = zoo.resume(run).seeds
+    wanted = json.loads((RENAMED / "resumed.json").read_text())[name]
+    assert seed.eval["loss"] == pytest.approx(wanted, rel=1e-3)
+    assert eqx.tree_equal(jax.device_get(zoo.load(run)), jax.device_get(seed.model))
 
 
 def test_a_layer_with_a_field_named_after_works_in_a_default_stack():

@@ -32,7 +32,7 @@ class Argmax(zoo.SequenceModel):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("gru", {}),  # On rows, its embedding is folded into the first layer.
+        ("gru", {"norm": False, "skip": False}),  # On vectors, the embedding is folded into it.
         ("lru", {"layers": 2, "mlp_ratio": 2, "norm": True, "skip": True}),
         ("gated-rnn", {}),
         ("gated-rnn", {"mlp_ratio": 1}),
@@ -99,7 +99,7 @@ def test_a_tied_embedding_is_the_only_matrix_and_starts_at_one_over_root_width()
     [("gru", {"hidden_size": 128}), ("gru", {"tie": True}), ("gated-rnn", {"layers": 2})],
 )
 def test_nothing_holds_the_vocabulary_at_every_position(name, options):
-    model = blank(name, 101, 101, mlp_ratio=3, **{"hidden_size": 8} | options)
+    model = blank(name, 101, 101, mlp_ratio=3, **{"hidden_size": 8, "layers": 1} | options)
 
     def program(inputs):
         loss = jax.grad(lambda model: outputs_at(model, inputs, POSITIONS).sum())

@@ -158,7 +158,7 @@ def _attend_in_window(state: State, q: Heads, k: Heads, v: Heads) -> tuple[State
 def _attend(
     q: Heads, k: Heads, v: Heads, first: Any, window: int | None = None, oldest: Any = 0
 ) -> Heads:
-    """Query `i` is at the position of key `first + i`. With a window, keys before `oldest` are empty.
+    """Query `i` lines up with key `first + i`. With a window, keys before `oldest` are empty.
 
     This is not `jax.nn.dot_product_attention`, which takes a float64 softmax in float32.
     """

@@ -98,6 +98,7 @@ def with_options(options: Mapping[str, Option], defaults: Mapping[str, Any]) -> 
         docstring = inspect.cleandoc(function.__doc__ or "")
         text, _, own_entries = f"\n{docstring}\n".partition("\nArgs:\n")
         with_defaults.__doc__ = f"{text.strip()}\n\nArgs:\n{entries}{own_entries}"
+        with_defaults.__annotations__ = function.__annotations__ | {o.name: o.type for o in added}
         with_defaults.__signature__ = signature  # pyright: ignore[reportAttributeAccessIssue]
         return cast(F, with_defaults)
 
