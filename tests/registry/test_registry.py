@@ -29,7 +29,7 @@ def install(tmp_path, monkeypatch):
         (info / "entry_points.txt").write_text("\n".join(["[zoo.models]", *lines]))
         monkeypatch.syspath_prepend(info.parent)
         MODELS.names()
-        monkeypatch.setitem(vars(MODELS), "_installed", Registry("model")._installed)
+        monkeypatch.setitem(vars(MODELS), "_installed", Registry("model", "models")._installed)
         return info.parent
 
     return add
@@ -179,7 +179,7 @@ def test_a_run_made_from_a_file_opens_only_when_the_file_is_named_again(cli):
     assert found["hidden_units"] is None and found["figures"] and found["skipped"]
 
 
-class Unusual(Leaky):
+class Unusual(Leaky, zoo.hooks.Spectral):
     """A key among the fields and in the state, JAX-only eigenvalues, and an argument of its own."""
 
     key: jax.Array

@@ -1,9 +1,9 @@
-"""Commands on models, layers and tasks themselves: list, describe and check."""
+"""The commands `list`, `describe` and `check`."""
 
 import sys
 from contextlib import redirect_stdout
 from enum import Enum
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -11,41 +11,25 @@ from zoo.cli import flags
 from zoo.cli.display import print_json, print_table
 from zoo.cli.progress import working
 from zoo.errors import ZooError, require_choice
-from zoo.registry.values import split_pattern
-
-if TYPE_CHECKING:
-    from zoo.registry import Entry
+from zoo.registry import ANALYSES, LAYERS, MODELS, OPTIMIZERS, TASKS, Entry, Registry, find
+from zoo.registry.options import REQUIRED, summary
+from zoo.registry.values import split_pattern, type_name
 
 Name = Annotated[
     str | None, Argument(help="A model or task: a name, module:factory or file.py:factory.")
 ]
 Layer = Annotated[str | None, Option(help="A layer, or several joined by +, instead.")]
+Kind = Annotated[str | None, Argument(metavar="[models|layers|tasks|optimizers|analyses]")]
 
 
-def list_names(
-    kind: Annotated[
-        str | None, Argument(metavar="[models|layers|tasks|optimizers|analyses]")
-    ] = None,
-    as_json: flags.Json = False,
-) -> None:
+def list_names(kind: Kind = None, as_json: flags.Json = False) -> None:
     """List the models, layers, tasks, optimisers and analyses, plugins included."""
-    from zoo.registry import ANALYSES, LAYERS, MODELS, OPTIMIZERS, TASKS, Registry
-    from zoo.registry.options import summary
-
-    def row(registry: Registry, name: str) -> dict[str, Any]:
-        try:
-            entry = registry.get(name)
-        except ZooError as error:
-            return {"name": name, "package": None, "summary": None, "error": str(error)}
-        first = " ".join(summary(entry.factory).split("\n\n")[0].split())
-        return {"name": name, "package": entry.package, "summary": first, "error": None}
-
     registries = {each.plural: each for each in (MODELS, LAYERS, TASKS, OPTIMIZERS, ANALYSES)}
     if kind is not None:
-        require_choice("kind", kind := kind.lower(), registries)
-        registries = {kind: registries[kind]}
-    with redirect_stdout(sys.stderr):
-        listing = {k: [row(r, name) for name in r.names()] for k, r in registries.items()}
+        require_choice("kind", kind.lower(), registries)
+        registries = {kind.lower(): registries[kind.lower()]}
+    with redirect_stdout(sys.stderr):  # A plugin may print when it is imported.
+        listing = {k: [_row(r, name) for name in r.names()] for k, r in registries.items()}
     if as_json:
         return print_json(listing)
     for title, rows in listing.items():
@@ -54,12 +38,20 @@ def list_names(
         print()
 
 
+def _row(registry: Registry, name: str) -> dict[str, Any]:
+    try:
+        entry = registry.get(name)
+    except ZooError as error:
+        return {"name": name, "package": None, "summary": None, "error": str(error)}
+    first_paragraph = " ".join(summary(entry.factory).split("\n\n")[0].split())
+    return {"name": name, "package": entry.package, "summary": first_paragraph, "error": None}
+
+
 def _subject(
     name: str | None, layer: str | None, options: dict[str, Any]
-) -> tuple["Entry", dict[str, Any]]:
-    """What is asked about, and its options. Several layers are the backbone with that pattern."""
+) -> tuple[Entry, dict[str, Any]]:
+    """The entry to describe or check, and its options. Several layers mean the backbone."""
     from zoo.api.planning import with_layer
-    from zoo.registry import LAYERS, find
 
     if name is None and layer is None:
         raise ZooError("name a model or a task, or a layer with --layer. See: zoo list")
@@ -71,27 +63,17 @@ def _subject(
 
 def describe(name: Name = None, layer: Layer = None, as_json: flags.Json = False) -> None:
     """Show what a model, layer or task is, and its options."""
-    from zoo.registry.options import REQUIRED, summary
-
     with redirect_stdout(sys.stderr):
         entry, given = _subject(name, layer, {})
         known = entry.all_options(given)
-
-    def shown(default: Any) -> Any:
-        if isinstance(default, Enum):
-            return default.name
-        if default is None or isinstance(default, bool | int | float | str):
-            return default
-        return "(required)" if default is REQUIRED else repr(default)
-
     options = [
         {
-            "name": o.name,
-            "type": o.type_name,
-            "default": shown(given.get(o.name, o.default)),
-            "help": o.help,
+            "name": option.name,
+            "type": type_name(option.type),
+            "default": _shown(given.get(option.name, option.default)),
+            "help": option.help,
         }
-        for o in known.values()
+        for option in known.values()
     ]
     about = {"name": entry.name, "kind": entry.kind, "package": entry.package}
     if as_json:
@@ -101,6 +83,14 @@ def describe(name: Name = None, layer: Layer = None, as_json: flags.Json = False
     if options:
         flag = "-t" if entry.kind == "task" else "-m"
         print_table([f"{flag} option", "type", "default", ""], (o.values() for o in options))
+
+
+def _shown(default: Any) -> Any:
+    if isinstance(default, Enum):
+        return default.name
+    if default is None or isinstance(default, bool | int | float | str):
+        return default
+    return "(required)" if default is REQUIRED else repr(default)
 
 
 def check(

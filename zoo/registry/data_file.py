@@ -1,4 +1,4 @@
-"""The type of an option that names a file of data."""
+"""The type of an option that names a data file."""
 
 import functools
 import hashlib
@@ -10,9 +10,10 @@ from pathlib import Path
 
 
 class DataFile(str):
-    """A path whose file's digest is part of a run's identity.
+    """The annotation for an option that names a data file, as in `path: zoo.DataFile`.
 
-    It is made absolute, so that the run opens from any folder.
+    The file's digest becomes part of a run's identity, so a result is never reused after the data
+    has changed. The value is a `str`: the absolute path, so that the run opens from any folder.
     """
 
     def __new__(cls, path: str | os.PathLike[str]) -> "DataFile":
@@ -24,13 +25,13 @@ class DataFile(str):
 
     @property
     def stamp(self) -> tuple[int, ...]:
-        """Changes with the file, so that it can key a cache of what was read."""
+        """A cache key that changes whenever the file does."""
         status = Path(self).stat()
         return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     @functools.cached_property
     def digest(self) -> str | None:
-        """The file's SHA-256 when this was first asked, or `None` if it was not there."""
+        """The file's SHA-256 at the first access, or `None` if there was no such file."""
         return _digest(self, self.stamp) if Path(self).is_file() else None
 
     @property
@@ -38,17 +39,19 @@ class DataFile(str):
         return self.digest != DataFile(self).digest
 
     def moved(self, near: Path, digests: Collection[str]) -> "DataFile":
-        """This file, or if it has none of these digests, one that does and whose path ends alike.
+        """Where the file with one of these digests is now, after its project has moved.
 
-        That is sought from `near`, the working folder and the folders above those.
+        Each tail of the path is tried under `near`, the working folder and their parents. Without
+        a match, the result is this path.
         """
         if self.digest in digests:
             return self
         parts = Path(self).parts
         starts = (top for path in (near.resolve(), Path.cwd()) for top in (path, *path.parents))
         for start, first in product(dict.fromkeys(starts), range(1, len(parts))):
+            file = DataFile(start.joinpath(*parts[first:]))
             with suppress(OSError):
-                if (file := DataFile(start.joinpath(*parts[first:]))).digest in digests:
+                if file.digest in digests:
                     return file
         return self
 

@@ -1,4 +1,4 @@
-"""Importing `file.py:factory` and `module:factory`, as the files stand now."""
+"""Import the user's code as it is on disk now, also after an edit in a running notebook."""
 
 import functools
 import importlib
@@ -7,32 +7,33 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from importlib.util import cache_from_source
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from zoo.errors import ZooError, suggest, summarise
-from zoo.registry.provenance import Source, sha256, source_of, sources
+from zoo.registry.provenance import is_local, is_ours, sha256, sources, top
 
-_forbidden, _pinned = ContextVar("forbidden", default=False), ContextVar("pinned", default=False)
+_forbidden = ContextVar("forbidden", default=False)
+_pinned = ContextVar("pinned", default=False)
 
-# What each loaded location consists of, to tell when any of it has been edited.
-_loaded: dict[str, list[Source]] = {}
+_imported: set[ModuleType] = set()
 
 
 def is_path(source: str) -> bool:
-    """Whether this names code, and not something registered."""
+    """Whether this is `file.py:factory` or `module:factory`, and not a registered name."""
     return ":" in source or source.endswith(".py")
 
 
 def forbidden() -> AbstractContextManager[None]:
-    """Refuse every path, while reading text that the user did not type."""
-    return _while_set(_forbidden)
+    """Within the block, refuse to import by path. For names that come from a stored run."""
+    return _enabled(_forbidden)
 
 
 def pinned() -> AbstractContextManager[None]:
-    """Keep to the code that is loaded, whatever becomes of its files."""
-    return _while_set(_pinned)
+    """Within the block, keep the code that is already imported, even if its files are edited."""
+    return _enabled(_pinned)
 
 
 def is_pinned() -> bool:
@@ -40,29 +41,26 @@ def is_pinned() -> bool:
 
 
 @contextmanager
-def _while_set(flag: ContextVar[bool]) -> Iterator[None]:
-    token = flag.set(True)
+def _enabled(flag: ContextVar[bool]) -> Iterator[None]:
+    previous = flag.set(True)
     try:
         yield
     finally:
-        flag.reset(token)
+        flag.reset(previous)
 
 
 def load(kind: str, source: str) -> tuple[Any, ModuleType]:
-    """The factory that a path names, and the module in which it was found."""
+    """The factory that a path names, and the module that has it."""
     if _forbidden.get():
         raise ZooError(f"opening a run never imports code by path, such as '{source}'.")
     location, _, attribute = source.rpartition(":")
     if not location or not attribute:
-        raise ZooError(
-            f"name the {kind}'s factory too, as in {source.strip(':')}:My{kind.title()}."
-        )
-    path = Path(location).resolve() if location.endswith(".py") else None
-    if path and not path.is_file():
+        example = f"{source.strip(':')}:My{kind.title()}"
+        raise ZooError(f"name the {kind}'s factory too, as in {example}.")
+    if location.endswith(".py") and not Path(location).is_file():
         raise ZooError(f"{kind} file {location} does not exist.")
-    name = f"_zoo_file_{sha256(bytes(path))[:16]}" if path else location
     try:
-        module = _import(name, path)
+        module = import_latest(location)
     except (Exception, SystemExit) as error:
         raise ZooError(f"{kind} '{source}' failed to load: {summarise(error)}") from error
     try:
@@ -73,48 +71,79 @@ def load(kind: str, source: str) -> tuple[Any, ModuleType]:
 
 
 def load_again(source: str, home: ModuleType) -> Any:
-    """The factory that a path names, as a new process would get it from its file."""
+    """The factory that a path names, from a second execution of its file."""
     names = runpy.run_path(str(home.__file__), run_name=home.__name__)
     first, *rest = source.rpartition(":")[2].split(".")
     return functools.reduce(getattr, rest, names[first])
 
 
-def _import(name: str, path: Path | None) -> ModuleType:
-    if not _pinned.get() and any(source.is_edited for source in _loaded.get(name, ())):
-        for source in _loaded.pop(name):
-            _forget(source)
-    known = name in _loaded and name in sys.modules
+def import_latest(location: str) -> ModuleType:
+    """Import a module or a `.py` file: anew, if it or a file that it imports has been edited."""
+    is_file = location.endswith(".py")
+    if not is_file and is_ours(location):
+        return importlib.import_module(location)
+    if not _pinned.get():
+        _forget_edited()
     importlib.invalidate_caches()
-    module = sys.modules.get(name) or (_run(name, path) if path else importlib.import_module(name))
-    if not known:
-        _loaded[name] = sources([module])
+    module = (
+        _import_file(Path(location).resolve()) if is_file else importlib.import_module(location)
+    )
+    sources(module)  # Read the files now, while they are what was imported.
+    _imported.add(module)
     return module
 
 
-def _forget(source: Source) -> None:
-    if source.module and sys.modules.get(source.name) is source.module:
-        del sys.modules[source.name]
-        # Python trusts bytecode whose source has the same size and second of change.
-        if source.is_edited and (cached := getattr(source.module.__spec__, "cached", None)):
-            Path(cached).unlink(missing_ok=True)
+def _forget_edited() -> None:
+    for module in list(_imported):
+        edited = [source for source in sources(module) if source.is_edited]
+        for source in edited:
+            # Python would trust the bytecode after an edit of the same size in the same second.
+            Path(cache_from_source(str(source.path))).unlink(missing_ok=True)
+        if edited:
+            _imported.remove(module)
+            for source in sources(module):
+                sys.modules.pop(source.module, None)
 
 
-def _run(name: str, path: Path) -> ModuleType:
-    """Run a file as a module. It imports its own neighbours, not another file's of that name."""
-    for source in (source for loaded in _loaded.values() for source in loaded):
-        top = path.parent / source.name.partition(".")[0]
-        own = [x for x in (top, top.with_suffix(".py")) if x.exists()]
-        if source.is_edited or (own and not any(map(source.path.resolve().is_relative_to, own))):
-            _forget(source)
+def _import_file(path: Path) -> ModuleType:
+    name = f"_zoo_file_{sha256(bytes(path))[:16]}"
+    if name in sys.modules:
+        return sys.modules[name]
     module = sys.modules[name] = ModuleType(name)
     module.__file__, text = str(path), path.read_bytes()
-    source_of(module, text)
-    sys.path.insert(0, str(path.parent))
     try:
-        exec(compile(text, path, "exec"), vars(module))
+        with _imports_from(path.parent):
+            exec(compile(text, path, "exec"), vars(module))
+            if sources(module)[0].text != text:
+                raise ZooError("the file changed while it was being imported.")
     except BaseException:
         del sys.modules[name]
         raise
-    finally:
-        sys.path.remove(str(path.parent))
     return module
+
+
+@contextmanager
+def _imports_from(folder: Path) -> Iterator[None]:
+    """Within the block, the modules in `folder` are imported afresh, as a new process would.
+
+    Those of the same names that Python holds may be out of date, or come from another folder.
+    """
+    shadowed = {
+        name
+        for name, module in list(sys.modules.items())
+        if name.isidentifier() and _is_users(name, module)
+        if (folder / name).is_dir() or (folder / f"{name}.py").is_file()
+    }
+    hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if top(name) in shadowed}
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        unused = shadowed - sys.modules.keys()
+        sys.modules.update({name: old for name, old in hidden.items() if top(name) in unused})
+
+
+def _is_users(name: str, module: Any) -> bool:
+    paths = getattr(module, "__path__", None) or [getattr(module, "__file__", None)]
+    return not is_ours(name) and all(path and is_local(Path(path)) for path in paths)

@@ -1,33 +1,42 @@
-"""A pattern of layers, such as `mamba+attention`, and the options that it brings."""
+"""A pattern of layers, such as `mamba+attention`, and the options that its layers add."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from zoo.errors import ZooError
-from zoo.registry import LAYERS, Entry, canonical
-from zoo.registry.options import Composite, Option, option_key
 from zoo.registry.values import split_pattern
+
+if TYPE_CHECKING:
+    import zoo.registry
+
+
+def canonical(name: str) -> str:
+    """The one spelling of a name: `LRU_InOut` is `lru-inout`."""
+    return name.strip().lower().replace("_", "-")
 
 
 @dataclass(frozen=True)
-class Pattern(Composite):
-    """The layers through which a backbone cycles, already loaded, and values for their options."""
+class Pattern:
+    """The layers that a backbone cycles through, and the values of their options.
 
-    layers: tuple[Entry, ...]
+    A model with an option of this type also accepts each layer's options, as `LABEL.OPTION`.
+    """
+
+    layers: tuple["zoo.registry.Entry", ...]
     values: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, value: Any) -> "Pattern":
         """From names or paths joined by `+`, a factory, or a list of any of those."""
+        from zoo.registry import LAYERS  # The registry imports this module to resolve options.
+
         if isinstance(value, cls):
             return value
-        sources = [
-            part
-            for item in (value if isinstance(value, list | tuple) else [value])
-            for part in (split_pattern(item) if isinstance(item, str) else [item])
-        ]
+        sources = []
+        for item in value if isinstance(value, list | tuple) else [value]:
+            sources += split_pattern(item) if isinstance(item, str) else [item]
         if not sources or not all(s and (isinstance(s, str) or callable(s)) for s in sources):
             raise ZooError(
                 f"a pattern is layers joined by +, as in mamba+attention, not {value!r}."
@@ -40,16 +49,17 @@ class Pattern(Composite):
 
     @property
     def labels(self) -> list[str]:
-        """What stands before the dot in each layer's options: its name, without any path."""
+        """Each layer's name without its path. A second layer that is called `mine` is `mine-2`."""
         labels = []
         for layer in self.layers:
             label = canonical(layer.short_name)
-            twins = [x.name for x in self.layers if canonical(x.short_name) == label]
-            rank = list(dict.fromkeys(twins)).index(layer.name)
-            labels.append(f"{label}-{rank + 1}" if rank else label)
+            namesakes = [x.name for x in self.layers if canonical(x.short_name) == label]
+            number = list(dict.fromkeys(namesakes)).index(layer.name) + 1
+            labels.append(f"{label}-{number}" if number > 1 else label)
         return labels
 
-    def options(self) -> dict[str, Option]:
+    def options(self) -> dict[str, "zoo.registry.Option"]:
+        """The options of all its layers, each named `LABEL.OPTION`."""
         return {
             f"{label}.{name}": replace(option, name=f"{label}.{name}")
             for label, layer in zip(self.labels, self.layers, strict=True)
@@ -57,30 +67,27 @@ class Pattern(Composite):
         }
 
     def targets(self, spelled: str) -> list[str]:
-        """`LAYER.OPTION` reaches one layer, and a bare option every layer that has it."""
+        """The options that a name sets: one for `LABEL.OPTION`, or every layer's for `OPTION`."""
         owner, _, wanted = spelled.rpartition(".")
         found = [
             f"{label}.{name}"
             for label, layer in zip(self.labels, self.layers, strict=True)
             if canonical(owner) in ("", label, canonical(layer.name))
             for name in layer.options
-            if name.lower() == option_key(wanted)
+            if canonical(name) == canonical(wanted)
         ]
         return list(dict.fromkeys(found))
 
-    def configured(self, values: Mapping[str, Any]) -> "Pattern":
-        return replace(self, values=values)
-
     def makers(self, width: int) -> list[Callable[[Any], Any]]:
-        """For each layer, the function from a key to that layer at this width."""
+        """For each layer, a function that builds it at this width from a PRNG key."""
 
-        def make(label: str, layer: Entry, key: Any) -> Any:
-            own = {
-                k.rpartition(".")[2]: v
-                for k, v in self.values.items()
-                if k.rpartition(".")[0] == label
+        def make(label: str, layer: "zoo.registry.Entry", key: Any) -> Any:
+            options = {
+                name.removeprefix(f"{label}."): value
+                for name, value in self.values.items()
+                if name.startswith(f"{label}.")
             }
-            return layer.build(width, key=key, options=own or layer.resolve({}))
+            return layer.build(width, key=key, options=options or layer.resolve({}))
 
         return [partial(make, *pair) for pair in zip(self.labels, self.layers, strict=True)]
 

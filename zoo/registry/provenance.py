@@ -1,18 +1,20 @@
-"""Digests of the code behind a factory, so that a result belongs to the code that made it.
+"""Digests of the files behind a factory, so that a result is tied to the code that produced it.
 
-The user's code is the factory's own package, and whatever that imports from outside Python's
-library and its installed packages. This project's code has one digest for all of it.
+The user's code is the factory's own package and every local module that it imports: one that is
+neither in the standard library nor installed. All of zoo's own code has a single digest.
 """
 
 import ast
 import functools
 import hashlib
+import inspect
+import itertools
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
@@ -23,14 +25,14 @@ from uuid import uuid4
 from zoo.errors import ZooError
 
 IN_MEMORY = "the code in memory"
-"""What stands for a factory that was given as a Python object, and not by a name or path."""
+"""Listed among the files of a factory that was passed as an object, not by a name or a path."""
 
 _OURS = ("zoo", "zoo_tasks")
-_AFTER_TRAINING = ("analysis", "cli", "experiments", "ranking", "report", "testing")
+_NOT_USED_IN_TRAINING = ("analysis", "cli", "experiments", "ranking", "report", "testing")
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
-# By `id`, each object that the present `one_version` block has met, and its stand-in for a digest.
-_met = ContextVar[dict[int, tuple[Any, str]] | None]("met", default=None)
+# Within `one_version`, each object and its token by `id`. Holding the object keeps its id taken.
+_tokens = ContextVar[dict[int, tuple[Any, str]]]("tokens")
 
 
 def sha256(data: bytes | str) -> str:
@@ -39,149 +41,132 @@ def sha256(data: bytes | str) -> str:
 
 @dataclass(frozen=True)
 class Source:
-    """A module's file as it was when first seen. `module` is `None` until it is imported."""
+    """The file of a module, and what it contained when it was read."""
 
-    name: str
+    module: str
     path: Path
     text: bytes
-    module: ModuleType | None = None
-    # The modules that its imports gave it. Another file may later load its own under those names.
-    bound: dict[str, ModuleType] = field(default_factory=dict, compare=False)
+
+    @property
+    def label(self) -> str:
+        """The path from the top-level package down, which is the same wherever that is stored."""
+        depth = self.module.count(".") + (2 if self.path.stem == "__init__" else 1)
+        return "/".join(self.path.parts[-depth:])
 
     @property
     def is_edited(self) -> bool:
         return not self.path.is_file() or self.path.read_bytes() != self.text
 
-    @functools.cached_property
-    def digest(self) -> str:
-        return sha256(self.text)
-
-    @functools.cached_property
-    def imports(self) -> list[str]:
-        """Every module that it may import, inside functions too, with the packages above each."""
-        package = self.name if self.path.stem == "__init__" else self.name.rpartition(".")[0]
+    def imports(self) -> Iterator[str]:
+        """Every module that it may import, inside functions too, and their parent packages."""
+        package = self.module if self.path.stem == "__init__" else self.module.rpartition(".")[0]
         names = []
-        for node in ast.walk(self._tree):
-            if isinstance(node, ast.Import):
-                names += [alias.name for alias in node.names]
-            elif isinstance(node, ast.ImportFrom):
-                with suppress(ImportError):  # A relative import from outside any package.
-                    base = resolve_name("." * node.level + (node.module or ""), package)
-                    names += [f"{base}.{alias.name}" for alias in node.names]
-        return [name.rsplit(".", up)[0] for name in names for up in range(name.count("."), -1, -1)]
-
-    @property
-    def _members(self) -> list[Any]:
-        return list(vars(self.module).values()) if self.module else []
-
-    @functools.cached_property
-    def _tree(self) -> ast.Module:
-        try:
-            return ast.parse(self.text)
-        except (SyntaxError, ValueError):  # A file in mid-edit, or a compiled extension.
-            return ast.Module([], [])
+        with suppress(SyntaxError, ValueError):  # A half-edited file, or a compiled extension.
+            for node in ast.walk(ast.parse(self.text)):
+                if isinstance(node, ast.Import):
+                    names += [alias.name for alias in node.names]
+                elif isinstance(node, ast.ImportFrom):
+                    with suppress(ImportError):  # A relative import outside any package.
+                        base = resolve_name("." * node.level + (node.module or ""), package)
+                        names += [f"{base}.{alias.name}" for alias in node.names]
+        # A module that came from `importlib.import_module` shows only among the globals.
+        members = getattr(sys.modules.get(self.module), "__dict__", {}).values()
+        held = [member.__name__ for member in members if isinstance(member, ModuleType)]
+        names += [name for name in held if not name.startswith(f"{self.module}.")]
+        for name in names:
+            yield from itertools.accumulate(name.split("."), "{}.{}".format)
 
 
-_seen: dict[ModuleType, tuple[Any, Source]] = {}
-
-
-def source_of(module: ModuleType, text: bytes | None = None) -> Source | None:
-    """The module's file, read once for each time that it is loaded."""
-    file = vars(module).get("__file__")
-    if module.__name__ == "__main__" or not file or not Path(file).is_file():
-        return None
-    if module not in _seen or _seen[module][0] is not module.__spec__:
-        text = Path(file).read_bytes() if text is None else text
-        _seen[module] = module.__spec__, Source(module.__name__, Path(file), text, module)
-    return _seen[module][1]
-
-
-def sources(roots: Iterable[ModuleType]) -> list[Source]:
-    """The user's files that these modules are, or reach by imports."""
-    found = {s.path: s for root in roots if not _is_ours(root.__name__) and (s := source_of(root))}
-    packages = {source.name.partition(".")[0] for source in found.values()}
-    queue = list(found.values())
-    for source in queue:
-        held = [value.__name__ for value in source._members if isinstance(value, ModuleType)]
-        held = [name for name in held if not name.startswith(f"{source.name}.")]
-        for name in dict.fromkeys([*source.imports, *held]):
-            if module := source.bound.get(name) or sys.modules.get(name):
-                source.bound[name] = module
-            path = None if _is_ours(name) else _locate(name, module, source.path.parent)
-            if not path or path in found:
+@functools.cache
+def sources(code: ModuleType | type | FunctionType) -> list[Source]:
+    """The user's files behind a module, class or function, as they were at the first call."""
+    module = inspect.getmodule(code)
+    root = _file_of(module)
+    if module is None or root is None or is_ours(module.__name__):
+        return []
+    found, seen = [Source(module.__name__, root, root.read_bytes())], {module.__name__}
+    for source in found:
+        for name in source.imports():
+            if name in seen or is_ours(name):
                 continue
-            if name.partition(".")[0] in packages or _is_local(path):
-                loaded = source_of(module) if module else None
-                found[path] = loaded or Source(name, path, path.read_bytes())
-                queue.append(found[path])
-    return queue
+            seen.add(name)
+            path = _locate(name, source.path.parent)
+            if path and (is_local(path) or top(name) == top(module.__name__)):
+                found.append(Source(name, path, path.read_bytes()))
+    return found
 
 
-def code_of(factory: Any, home: ModuleType | None = None) -> dict[str, str]:
-    """A digest for each of the user's files behind a factory that was found in `home`.
+def code_of(factory: Any, home: ModuleType | None) -> dict[str, str]:
+    """The digest of each of the user's files behind a factory that was imported from `home`.
 
-    A factory that has no home is a Python object, which may depend on anything that its process
-    holds. It counts as the same code only within one `one_version` block.
+    A factory without a home was passed as an object, and may depend on anything in this process.
+    It also gets a random token, so that its results are never reused. See `one_version`.
     """
-    inner = factory
-    while isinstance(inner, functools.partial):
-        inner = inner.func
-    own = sys.modules.get(inner.__module__) if isinstance(inner, type | FunctionType) else None
-    code = {}
-    for source in sources(module for module in (home, own) if module):
-        depth = source.name.count(".") + 1 + (source.path.stem == "__init__")
-        code["/".join(source.path.parts[-depth:])] = source.digest
-    if not home:
-        met = {} if (met := _met.get()) is None else met
-        code[IN_MEMORY] = met.setdefault(id(factory), (factory, uuid4().hex))[1]
-    return code
+    if home:
+        return {source.label: sha256(source.text) for source in sources(home)}
+    _, token = _tokens.get({}).setdefault(id(factory), (factory, uuid4().hex))
+    while isinstance(factory, functools.partial):
+        factory = factory.func
+    files = sources(factory) if isinstance(factory, type | FunctionType) else []
+    return {source.label: sha256(source.text) for source in files} | {IN_MEMORY: token}
 
 
 @contextmanager
 def one_version() -> Iterator[None]:
-    """During the block, code in memory does not change, so runs made from it can be compared."""
-    token = _met.set({} if (met := _met.get()) is None else met)
+    """Within the block each object keeps its token, so that the runs of one call can be pooled."""
+    previous = _tokens.set(_tokens.get({}))
     try:
         yield
     finally:
-        _met.reset(token)
+        _tokens.reset(previous)
 
 
 def library_digest() -> str:
-    """Of this project's own files that decide a result, as they are on disk now."""
+    """The digest of zoo's own files that affect training, as they are on disk now."""
     folders = [Path(spec.origin).parent for spec in map(find_spec, _OURS) if spec and spec.origin]
-    files = {file.relative_to(top.parent): file for top in folders for file in top.rglob("*.py")}
-    deciding = sorted(name for name in files if name.parts[1] not in _AFTER_TRAINING)
-    return sha256(b"\0".join(files[name].read_bytes() for name in deciding))[:12]
+    files = {file.relative_to(x.parent): file for x in folders for file in x.rglob("*.py")}
+    used = sorted(name for name in files if name.parts[1] not in _NOT_USED_IN_TRAINING)
+    return sha256(b"\0".join(files[name].read_bytes() for name in used))[:12]
 
 
 def require_fresh_library() -> None:
-    """Refuse to go on in a process that loaded this project's files before they were edited."""
+    """Raise if zoo's own files were edited after this process imported them."""
     if library_digest() != LIBRARY:
         raise ZooError("zoo's own files changed after they were imported. Restart Python.")
 
 
-def _is_ours(name: str) -> bool:
-    return name.partition(".")[0] in _OURS
+def is_ours(module: str) -> bool:
+    return top(module) in _OURS
 
 
-def _is_local(path: Path) -> bool:
+def is_local(path: Path) -> bool:
+    """Whether the path is outside the standard library and the installed packages."""
     installed = {"site-packages", "dist-packages"}.intersection(path.parts)
     return not installed and not path.is_relative_to(_STANDARD_LIBRARY)
 
 
-def _locate(name: str, module: Any, beside: Path) -> Path | None:
-    """A module's file, without importing it."""
-    if module:
-        file = getattr(module, "__file__", None)
-        return Path(file) if file and Path(file).is_file() else None
-    folders, spec = [str(beside), *sys.path], None
+def top(module: str) -> str:
+    """The top-level package of a module."""
+    return module.partition(".")[0]
+
+
+def _file_of(module: Any) -> Path | None:
+    file = getattr(module, "__file__", None)
+    return Path(file) if file and module.__name__ != "__main__" and Path(file).is_file() else None
+
+
+def _locate(name: str, folder: Path) -> Path | None:
+    """The file of a module that a file in `folder` imports, found without importing it."""
+    if name in sys.modules:
+        return _file_of(sys.modules[name])
+    folders, origin = [str(folder), *sys.path], None
     for part in name.split("."):
-        if not (spec := PathFinder.find_spec(part, folders)):
+        spec = PathFinder.find_spec(part, folders)
+        if spec is None:
             return None
-        folders = list(spec.submodule_search_locations or ())
-    return Path(spec.origin) if spec and spec.origin else None
+        folders, origin = list(spec.submodule_search_locations or ()), spec.origin
+    return Path(origin) if origin else None
 
 
 LIBRARY = library_digest()
-"""The digest of the files that this process runs."""
+"""The digest of zoo's own files, as this process imported them."""
