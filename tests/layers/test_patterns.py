@@ -5,14 +5,13 @@ from pathlib import Path
 
 import equinox as eqx
 import jax
-import numpy as np
 import pytest
-from support import KEY, assert_close, strict_json, tiered
+from support import KEY, strict_json, tiered
 
 import zoo
 from zoo.experiments import read_sweep
 from zoo.experiments.grid import expand
-from zoo.layers import Linear, MambaLayer, AttentionLayer
+from zoo.layers import AttentionLayer, Linear, MambaLayer
 from zoo.registry import MODELS
 
 MINE = """

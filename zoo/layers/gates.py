@@ -1,7 +1,7 @@
 """Gates that stand before or after a recurrence. Each acts on the last axis alone."""
 
 import abc
-from typing import TYPE_CHECKING, Literal, Self, TypeAlias, get_args
+from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
 
 import equinox as eqx
 import jax
@@ -35,7 +35,7 @@ class _AbstractProductGate(eqx.Module, Foldable):
     ) -> Float[Array, "*batch out"]:
         return self._activation(project(x, self.gate)) * project(x, self.value)
 
-    def after(self, matrix: Float[Array, "in raw"]) -> Self:
+    def after(self, matrix: Float[Array, "in raw"]) -> "_AbstractProductGate":
         return jax.tree.map(lambda weight: weight @ matrix, self)
 
 
