@@ -5,6 +5,7 @@ import re
 import zipfile
 from collections.abc import Collection
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from jaxtyping import Int
@@ -25,7 +26,8 @@ def read_npz(path: Path, limit: int) -> tuple[dict[str, np.ndarray], Int[np.ndar
         The arrays by name, with any `validation_` and `test_` arrays appended, and the split that
         each sequence came from: 0 for the plain arrays, 1 for validation and 2 for test.
     """
-    arrays = _load(path, limit)
+    with path.open("rb") as file:
+        arrays = _load(file, limit)
     prefixes = [prefix for prefix in _PREFIXES if any(prefix + name in arrays for name in _NAMES)]
     if prefixes == [""]:
         return arrays, np.zeros(len(arrays["inputs"]), int)
@@ -45,9 +47,9 @@ def read_npz(path: Path, limit: int) -> tuple[dict[str, np.ndarray], Int[np.ndar
     return joined, np.repeat(np.arange(len(_PREFIXES)), counts)
 
 
-def _load(path: Path, limit: int) -> dict[str, np.ndarray]:
+def _load(file: BinaryIO, limit: int) -> dict[str, np.ndarray]:
     try:
-        archive = NpzFile(path, allow_pickle=False)
+        archive = NpzFile(file, allow_pickle=False)
     except (zipfile.BadZipFile, NotImplementedError, ValueError):
         raise ZooError(
             f"it is not an .npz (a bare .npy array is not one), or is cut short. {_HOW_TO_SAVE}"

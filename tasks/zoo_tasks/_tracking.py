@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, Real
 
 import zoo
 from zoo.errors import require_positive
-from zoo.task import Predictor
+from zoo.task import Objective, Predictor
 from zoo_tasks._tokens import require
 
 ONE_ANSWER_SEQUENCES = 2048
@@ -50,7 +50,7 @@ class TrackingTask(zoo.Task):
     frequencies: tuple[float, ...] = eqx.field(static=True)
     length: int = eqx.field(static=True)
     min_length: int = eqx.field(static=True)
-    objective: ScaledAccuracy  # pyright: ignore[reportIncompatibleVariableOverride]
+    objective: Objective
 
     def _set_classes(self, frequencies: tuple[float, ...], *, several: bool) -> None:
         """Declare how often each class is the answer, and whether an example has several."""
@@ -62,7 +62,8 @@ class TrackingTask(zoo.Task):
 
         There is no weight decay: it keeps gates from saturating, so states fade on long inputs.
         """
-        size = 32 if self.objective.per_sequence else 64
+        several_answers = bool(self.objective.throughout())
+        size = 32 if several_answers else 64
         return {"general": {"steps": 2000, "batch_size": size, "lr": 1e-2}}
 
     def baselines(self) -> dict[str, Predictor]:
