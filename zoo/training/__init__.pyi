@@ -1,3 +1,0 @@
-from .optimizers import Optimizer as Optimizer
-from .recipes import Recipe as Recipe
-from .recipes import Stage as Stage
