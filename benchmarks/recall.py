@@ -11,7 +11,7 @@ from benchmarks.race import Row, race, with_and_without_kernels
 from benchmarks.training import compiled_step
 from zoo.task import with_one_hot
 from zoo.training import Stage
-from zoo.training.batches import draw_compact
+from zoo.training.batches import draw
 from zoo_tasks.mqar import MultiQueryRecall
 
 SETTING = {"vocab_size": 8192, "length": 64, "pairs": 4}
@@ -33,6 +33,6 @@ def recall() -> Iterator[Row]:
         name = "zoo without kernels, on one-hot vectors"
         contenders.append(compiled_step(name, model, one_hot, STAGE, 1))
     if installed("torch"):
-        batch = draw_compact(task, KEY, STAGE.batch_size)
+        batch = draw(task, KEY, STAGE.batch_size)
         contenders.append(import_module("benchmarks.torch_peers").recall_loop(model, batch))
     yield from race("deltanet training step on mqar", contenders, rounds=5)

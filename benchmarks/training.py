@@ -19,13 +19,11 @@ import zoo
 from benchmarks.jax_peers import associative
 from benchmarks.layers import KEY, installed, product_flops
 from benchmarks.race import Contender, Row, race, with_and_without_kernels
-from zoo.training.batches import draw, draw_compact
+from zoo.training import Stage
+from zoo.training.batches import draw
 from zoo.training.losses import batch_loss
 from zoo.training.optimizers import adamw
-from zoo.training.progress import fresh_state
-from zoo.training.recipes import Stage
-from zoo.training.steps import Span, compiled_steps, is_small
-from zoo.training.update import Schedule
+from zoo.training.step import Span, compiled_steps, fresh_state, hyperparameters, is_small
 
 STAGE = Stage("adamw", 300_000, batch_size=64, lr=1e-3, weight_decay=1e-4)
 LAYERS = ("mamba", "gla", "kda", "rwkv7", "gated-deltanet", "mamba2", "lstm")
@@ -62,7 +60,7 @@ def compiled_step(
 ) -> Contender:
     """The trainer's own AdamW steps, so many to a call, data included."""
     span, size = Span(*np.array([0, 0, steps], np.int32)), stage.batch_size
-    arguments = (fresh_state(model, adamw), task, KEY, span, Schedule.of(stage), adamw, size)
+    arguments = (fresh_state(model, adamw), task, KEY, span, hyperparameters(stage), adamw, size)
     function: Any = compiled_steps(jax.default_backend(), False, is_small(model, task, size))
     began = time.perf_counter()
     compiled = function.lower(*arguments).compile()
@@ -70,7 +68,7 @@ def compiled_step(
     return Contender(
         name,
         lambda: jax.block_until_ready(compiled(*arguments)),
-        [eqx.filter_jit(batch_loss)(model, task, draw_compact(task, KEY, size))],
+        [eqx.filter_jit(batch_loss)(model, task, draw(task, KEY, size))],
         plan.temp_size_in_bytes + plan.output_size_in_bytes,
         seconds,
         steps,

@@ -23,8 +23,10 @@ from support import (
 )
 
 import zoo
-from zoo.training.batches import draw, draw_compact, held_out
+from zoo.task import with_one_hot
+from zoo.training.batches import draw, held_out
 from zoo.training.losses import batch_loss
+from zoo.training.planning import plan
 from zoo.training.scoring import score
 from zoo_tasks.mqar import MultiQueryRecall
 
@@ -32,35 +34,34 @@ MQAR = {"vocab_size": 16, "length": 8, "pairs": 2}
 
 
 @pytest.mark.parametrize("name", tiered(["lstm", "leaky"], quick=["leaky"]))
-def test_ids_and_scored_positions_give_the_loss_of_rows_at_every_position(name):
+def test_ids_and_scored_positions_give_the_loss_of_one_hot_vectors_at_every_position(name):
     task = zoo.create_task("mqar", key=KEY, **MQAR)
     model = (
         Leaky(16, 16, key=KEY)
         if name == "leaky"
         else on_jax(random_model(name, 16, 16, np.float32))
     )
-    rows, ids = draw(task, KEY, 5), draw_compact(task, KEY, 5)
+    ids = draw(task, KEY, 5)
+    one_hot = with_one_hot(task, ids)
 
     def plain(model):
         chosen = jnp.take_along_axis(
-            jax.nn.log_softmax(jax.vmap(model)(rows.inputs)), rows.targets[..., None], -1
+            jax.nn.log_softmax(jax.vmap(model)(one_hot.inputs)), ids.targets[..., None], -1
         )
-        return -(chosen[..., 0] * rows.weights).sum() / rows.weights.sum()
+        return -(chosen[..., 0] * ids.weights).sum() / ids.weights.sum()
 
     found = jax.jit(jax.value_and_grad(lambda model: batch_loss(model, task, ids)))(model)
     assert ids.inputs.shape == (5, 8)
     assert_close(found, jax.jit(jax.value_and_grad(plain))(model), 1e-5)
 
 
-def test_published_mqar_holds_no_row_and_no_logit_for_an_unscored_position():
+def test_published_mqar_holds_no_one_hot_vector_and_no_logit_for_an_unscored_position():
     task = zoo.create_task("mqar", key=KEY, vocab_size=8192, length=64, pairs=4)
     model = jax.eval_shape(
         lambda: zoo.create_model("stack", 8192, 8192, key=KEY, pattern="diagonal", tie=True)
     )
     text = (
-        jax.jit(jax.grad(lambda m: batch_loss(m, task, draw_compact(task, KEY, 3))))
-        .lower(model)
-        .as_text()
+        jax.jit(jax.grad(lambda m: batch_loss(m, task, draw(task, KEY, 3)))).lower(model).as_text()
     )
     assert "3x4x8192x" in text and "3x64x8192x" not in text and "192x8192x" not in text
 
@@ -69,7 +70,7 @@ def test_published_mqar_holds_no_row_and_no_logit_for_an_unscored_position():
 def test_large_vocabularies_are_scored_on_the_examples_of_their_keys():
     task = zoo.create_task("mqar", key=KEY, vocab_size=8192, length=64, pairs=4)
     (batch,) = held_out(task, KEY, "test", 70)
-    wanted = [draw_compact(task, jax.random.fold_in(KEY, block), 8).inputs for block in range(3)]
+    wanted = [draw(task, jax.random.fold_in(KEY, block), 8).inputs for block in range(3)]
     assert (batch.inputs[batch.weights.any(1)] == np.concatenate(wanted)).all()
 
 
@@ -80,7 +81,7 @@ def test_a_subclass_that_changes_sample_is_trained_on_what_it_draws():
             return zoo.Example(example.inputs[::-1], example.targets, jnp.ones(8))
 
     task, model = Everywhere(key=KEY, **MQAR), Leaky(16, 16, key=KEY)
-    batch = draw_compact(task, KEY, 2)
+    batch = draw(task, KEY, 2)
     assert batch.weights.all() and np.isfinite(batch_loss(model, task, batch))
 
 
@@ -94,7 +95,6 @@ class Noise(RunningSum):
         )
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 def test_a_task_with_few_sequences_is_scored_beside_the_share_that_training_drew(tmp_path):
     for task, share in ((Noise, 1), (RunningSum, 0)):
@@ -277,7 +277,7 @@ def test_seeds_on_several_devices_share_the_data_and_match_a_lone_run(tmp_path):
 
 
 def test_a_data_file_that_is_replaced_between_seeds_is_refused(noise):
-    job = zoo.api.plan("elman", "arrays", task_options=noise["task_options"], seeds=2)
+    job = plan("elman", "arrays", task_options=noise["task_options"], seeds=2)
     job.build_task(0)
     np.savez(
         noise["task_options"]["path"], inputs=np.arange(99.0).reshape(33, 3), targets=np.ones(33)

@@ -12,9 +12,9 @@ from support import KEY, strict_json, tiered
 
 import zoo
 from zoo.training import Recipe, Stage
-from zoo.training.batches import draw_compact
+from zoo.training.batches import draw
 from zoo.training.compiling import run_once
-from zoo.training.repeats import repeated_share, sequences
+from zoo.training.results import repeated_share, sequences
 from zoo.training.scoring import by_position, score
 
 ORDERS = {"Z2": 2, "Z60": 60, "S3": 6, "S4": 24, "A5": 60, "S5": 120}
@@ -22,7 +22,7 @@ ORDERS = {"Z2": 2, "Z60": 60, "S3": 6, "S4": 24, "A5": 60, "S5": 120}
 
 def sample(name, count=1024, **options):
     task = zoo.create_task(name, key=KEY, **options)
-    return task, jax.device_get(run_once(draw_compact)(task, KEY, count))
+    return task, jax.device_get(run_once(draw)(task, KEY, count))
 
 
 def ends(batch):
@@ -162,7 +162,7 @@ def test_a_sequence_counts_once_and_only_if_it_is_right_throughout():
     assert scores["scaled_accuracy"] == pytest.approx(2 * scores["accuracy"] - 1)
     assert baselines["chance"]["scaled_accuracy"] == baselines["chance"]["sequence_accuracy"] == 0
     assert baselines["chance"]["loss"] == pytest.approx(math.log(2))
-    assert by_position(ParityOfFirst(), task, KEY)["accuracy"] == [1] * 4 + [0] * 6
+    assert by_position(ParityOfFirst(), task, KEY).accuracy == [1] * 4 + [0] * 6
 
 
 def test_short_examples_do_not_make_the_long_ones_seem_memorised():

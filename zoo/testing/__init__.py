@@ -12,9 +12,9 @@ from zoo.registry import LAYERS, MODELS, TASKS, Entry, Factory, loading
 from zoo.testing._models import ModelChecks
 from zoo.testing._tasks import TaskChecks
 from zoo.training.building import blame, shapes_of, size_in_bytes
+from zoo.training.checks import bytes_to_train, require_room
 from zoo.training.devices import memory_limit
 from zoo.training.lapack import unbatched_lapack
-from zoo.training.vetting import bytes_to_train, require_room
 
 __all__ = ["check_layer", "check_model", "check_task"]
 

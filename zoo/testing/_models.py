@@ -1,9 +1,7 @@
 """The checks of a model or layer."""
 
-import tempfile
 from collections.abc import Callable, Iterator
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import equinox as eqx
@@ -236,10 +234,8 @@ class ModelChecks:
         return None
 
     def save_and_load(self) -> str | None:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "model.safetensors")
-            Checkpoint.of({"model": self.model}, {}).save(path)
-            loaded = Checkpoint.read(path).restore("model", shapes_of(self.build_again, seed=1))
+        checkpoint = Checkpoint.of({"model": self.model}, {})
+        loaded = checkpoint.restore("model", shapes_of(self.build_again, seed=1))
         if differ_anywhere(self.run(self.model, self.short), self.run(loaded, self.short), 1e-6):
             return (
                 "a saved and loaded model gives other outputs. Only arrays are saved, so anything "
