@@ -6,6 +6,7 @@ import typing
 import equinox as eqx
 import jax
 import pytest
+from backbones import LAYERS as BUILT_IN_LAYERS
 from backbones import Map, blank
 from support import KEY, tiered
 
@@ -23,7 +24,7 @@ def fields(model):
     return model.embedding, model.blocks, model.norm, model.readout, model.embedding_dropout
 
 
-@pytest.mark.parametrize("name", zoo.list_layers())
+@pytest.mark.parametrize("name", BUILT_IN_LAYERS)
 def test_a_model_has_the_structure_and_options_of_its_layer(name):
     assert name in zoo.list_models()
     assert eqx.tree_equal(fields(blank(name)), fields(blank("stack", pattern=name)))
