@@ -39,7 +39,7 @@ import zoo.cli  # noqa: E402
 import zoo.interrupts  # noqa: E402
 import zoo.registry  # noqa: E402
 import zoo.training.devices  # noqa: E402
-import zoo.training.steps  # noqa: E402
+import zoo.training.step  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -56,8 +56,8 @@ def room_for_compiled_code():
 @pytest.fixture
 def traces(monkeypatch):
     """An entry for each time that the training step is traced."""
-    found, apply = [], zoo.training.steps.apply_update
-    monkeypatch.setattr(zoo.training.steps, "apply_update", lambda *a: found.append(1) or apply(*a))
+    found, apply = [], zoo.training.step.apply_update
+    monkeypatch.setattr(zoo.training.step, "apply_update", lambda *a: found.append(1) or apply(*a))
     # Earlier tests may have left the process just short of dropping its compiled code.
     monkeypatch.setattr(zoo.training.devices, "_SHARE_OF_MAPS", 1)
     return found

@@ -9,7 +9,7 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field, fields, replace
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, PlainSerializer
 from pydantic.fields import FieldInfo
@@ -18,6 +18,7 @@ from zoo._validation import Count, NonNegative, Number, Positive, any_case, dump
 from zoo.errors import ZooError
 
 F = TypeVar("F", bound=Callable[..., Any])
+C = TypeVar("C", bound="Config")
 
 SECOND_ORDER = "levenberg-marquardt"
 
@@ -118,7 +119,7 @@ class Recipe:
             start += stage.steps
         return start, self.stages[-1]
 
-    def changed(self, **changes: Any) -> Self:
+    def changed(self, **changes: Any) -> "Recipe":
         """The recipe with these fields changed in every first-order stage."""
         stages = (s if s.optimizer == SECOND_ORDER else replace(s, **changes) for s in self.stages)
         return replace(self, stages=tuple(stages))
@@ -297,7 +298,7 @@ class Config(Settings):
         """Runs that share this also share their compiled code, and a search compares them."""
         return self.with_lr(1.0).identity
 
-    def with_lr(self, lr: float) -> Self:
+    def with_lr(self: C, lr: float) -> C:
         """The same at another learning rate, in every stage."""
         return replace(self, recipe=self.recipe.changed(lr=lr))
 

@@ -9,8 +9,8 @@ import pytest
 from support import TINY, RunningSum, small, strict_json
 
 import zoo
+from zoo.training.batches import key_for
 from zoo.training.devices import select_devices
-from zoo.training.job import key_for
 
 MODELS, TASKS = zoo.list_models(), zoo.list_tasks()
 MAIN = "--model lru-inout --task icl-regression"
@@ -78,12 +78,14 @@ def test_train_and_eval_show_the_model_beside_its_baselines(cli):
         (f"{MAIN} -m hidden_size=3000000", "limit of"),
         (f"{MAIN} -t pairs=2000000000", "limit of"),
         (f"{MAIN} --batch-size 1000000000", "limit of"),
-        (f"{MAIN} --steps 0", "steps must be positive"),
-        (f"{MAIN} --steps many", "Invalid value for '--steps'"),
+        (f"{MAIN} --steps 0", "steps must be greater than 0, got '0'"),
+        (f"{MAIN} --steps many", "steps must be an integer, got 'many'"),
         (f"{MAIN} --lr nan", "lr must be a finite number"),
-        (f"{MAIN} --weight-decay -1", "must not be negative"),
-        (f"{MAIN} --seeds 0", "seeds must be positive"),
-        (f"{MAIN} --seed -1", "seed must be between"),
+        (f"{MAIN} --weight-decay -1", "weight_decay must be greater than or equal to 0"),
+        (f"{MAIN} --warmup 100", "warmup must be less than or equal to 1"),
+        (f"{MAIN} --scan fast", "scan must be 'auto', 'sequential',"),
+        (f"{MAIN} --seeds 0", "seeds must be greater than 0"),
+        (f"{MAIN} --seed -1", "seed must be greater than or equal to 0"),
         (f"{MAIN} --optimizer adan", "Did you mean 'adam'?"),
         (f"{MAIN} --recipe papr", "Did you mean 'paper'?"),
         (f"{MAIN} --device tpu", "unknown device"),
@@ -92,7 +94,7 @@ def test_train_and_eval_show_the_model_beside_its_baselines(cli):
         (f"{MAIN} --stop-at accuracy=0.9", "has no metric 'accuracy' to stop at"),
         (f"{MAIN} --stop-at 0.9", "METRIC=VALUE"),
         (f"{MAIN} --stop-at accuracy=99", "between 0 and 1"),
-        (f"{MAIN} --eval-size 0", "eval_size must be positive"),
+        (f"{MAIN} --eval-size 0", "eval_size must be greater than 0"),
         (f"{MAIN} --init-from absent", "absent is not a run"),
         (f"{MAIN} --optimizer math:sqrt", "optimizer 'math:sqrt' failed"),
         (f"{MAIN} -m tie=true", "as many outputs as inputs"),

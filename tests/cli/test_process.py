@@ -15,10 +15,10 @@ import pytest
 from support import TINY, ZOO, Leaky, RunningSum, assert_close, wait_for, zoo_process
 
 import zoo
-from zoo.api import plan
 from zoo.cli import progress
 from zoo.training import compile_cache as cache
 from zoo.training import compiling, devices
+from zoo.training.planning import plan
 
 
 def catches(process, number):
@@ -64,7 +64,7 @@ def test_a_plugins_batched_linear_algebra_ends():
     """Without the trainer's settings, this deadlocks on JAX 0.10 and two cores."""
     script = """
 import jax, numpy as np
-from zoo.api import plan
+from zoo.training.planning import plan
 matrices = np.random.default_rng(0).normal(size=(8, 256, 32, 32)) + 9 * np.eye(32)
 solve = jax.jit(lambda stacks: [jax.scipy.linalg.solve_triangular(x, x) for x in stacks])
 with plan("lstm", "mqar").settings():

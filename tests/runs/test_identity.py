@@ -13,13 +13,13 @@ from support import TINY, Leaky, strict_json
 
 import zoo
 import zoo_tasks
-from zoo.api import plan
 from zoo.experiments import Sweep, run_sweep
 from zoo.experiments.sweeping import Sweeper
 from zoo.registry import MODELS, loading, provenance
 from zoo.report.collect import collect
+from zoo.runs.checkpoint import Checkpoint
 from zoo.runs.directory import RunDirectory
-from zoo.training.storage import job_to_json
+from zoo.training.planning import plan
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1-sweep"
 BRIEF = ("--task", "icl-regression", "--steps", 2, "--optimizer", "sgd")
@@ -57,7 +57,7 @@ def edit(name, old="1.0", new="2.0"):
 
 
 def identity(model, task="icl-regression", **settings):
-    return job_to_json(plan(model, task, **settings))["identity"]
+    return plan(model, task, **settings).config.identity
 
 
 @pytest.mark.slow
@@ -147,7 +147,7 @@ def test_an_edit_to_built_in_code_changes_every_identity(library, monkeypatch, f
     if counts:
         with pytest.raises(zoo.ZooError, match="Restart Python"):
             run_sweep(Sweep("gla", "mqar"), library / "sweep", dry_run=True)
-    monkeypatch.setattr("zoo.training.storage.LIBRARY", provenance.library_digest())
+    monkeypatch.setattr("zoo.training.planning.LIBRARY", provenance.library_digest())
     assert (identity("gla", "mqar") != before) is counts
 
 
@@ -156,13 +156,12 @@ def test_a_run_that_two_versions_of_the_library_trained_is_neithers(cli, monkeyp
     assert cli("train", *TINY, "--steps", 2, "--out", "run").status == 0
     max(Path("run/checkpoints/seed-0").iterdir()).unlink()
     before = RunDirectory("run").read()
-    monkeypatch.setattr("zoo.api.session.LIBRARY", "newer")
+    monkeypatch.setattr("zoo.training.recorder.LIBRARY", "newer")
     with loading.pinned():
         assert "files changed during this sweep" in cli("resume", "run").err
     assert cli("resume", "run").status == 0
     after = RunDirectory("run").read()
-    assert after["library"] not in (before["library"], "newer")
-    assert after["identity"] != before["identity"]
+    assert after.library not in (before.library, "newer") and after.identity != before.identity
 
 
 @pytest.mark.slow
@@ -198,19 +197,16 @@ def test_a_plugin_counts_by_its_version(monkeypatch):
     before = identity("mingru")
     monkeypatch.setattr("importlib.metadata.Distribution.version", "9.9")
     assert identity("mingru") != before
-    assert job_to_json(plan("lstm", "mqar"))["model"]["code"] == {}
+    assert plan("lstm", "mqar").config.model.code == {}
 
 
-def test_a_new_option_at_its_default_changes_no_identity(monkeypatch):
-    before, lstm = identity("lstm", model_options={"layers": 2}), MODELS.get("lstm")
-    extra = {"novel": zoo.registry.options.Option("novel", int, 1, "")}
-    monkeypatch.setattr(
-        type(lstm),
-        "options",
-        property(lambda e, o=lstm.options: o | extra if e.kind == "model" else {}),
-    )
-    assert identity("lstm", model_options={"layers": 2, "novel": 1, "norm": "false"}) == before
-    assert identity("lstm", model_options={"layers": 2, "novel": 2}) != before
+def test_an_identity_has_what_decides_the_result_and_nothing_else():
+    usual = identity("lstm")
+    assert identity("lstm", model_options={"tie": "false"}, steps="4e3", lr=0.01) == usual
+    assert identity("lstm", seed=3, seeds=2, kernels="reference", tensorboard=True) == usual
+    others = [{"model_options": {"layers": 3}}, {"task_options": {"pairs": 5}}, {"clip": 2}]
+    others += [{"scan": "chunked"}, {"stop_at": "loss=0.1"}, {"eval_size": 9}, {"lr": 0.1}]
+    assert len({usual, *(identity("lstm", **settings) for settings in others)}) == 8
 
 
 @pytest.mark.slow
@@ -248,11 +244,16 @@ def test_a_sweep_of_an_earlier_release_trains_anew_and_its_runs_stay(cli, files)
     assert len(collect(Path("sweep"))) == 2
 
 
+def forget_outputs(folder):
+    checkpoint = Checkpoint.newest(RunDirectory(folder), 0)
+    del checkpoint.metadata["fingerprint"]
+    checkpoint.save(RunDirectory(folder))
+
+
 def test_a_run_that_stored_no_outputs_opens_only_with_its_own_files(cli, files):
     code = ("--model", "mine.py:Mine")
     assert cli("train", *code, *BRIEF, "--out", "run").status == 0
-    run = RunDirectory("run")
-    run.write({name: value for name, value in run.read().items() if name != "library"})
+    forget_outputs("run")
     assert cli("eval", "run", *code).status == 0
     edit("helper.py", "1.0", "1.00")
     done = cli("eval", "run", *code)
@@ -269,10 +270,7 @@ def test_a_run_that_stored_no_outputs_tests_code_in_memory_by_its_score(tmp_path
         return Mine
 
     zoo.train(cell(1), "icl-regression", steps=2, optimizer="sgd", eval_size=64, out=tmp_path)
-    run = RunDirectory(tmp_path)
-    run.write({name: value for name, value in run.read().items() if name != "library"})
-    del (checkpoint := run.load_checkpoint(0)).record["fingerprint"]
-    run.save_checkpoint(0, 2, checkpoint)
+    forget_outputs(tmp_path)
     assert zoo.evaluate(tmp_path, model=cell(1)).seeds[0].status == "done"
     with pytest.raises(zoo.ZooError, match="its code is not what trained it"):
         zoo.evaluate(tmp_path, model=cell(3))
@@ -301,4 +299,4 @@ def test_a_run_with_its_own_data_moves_with_its_project(cli, monkeypatch, tmp_pa
 @pytest.mark.slow
 def test_a_format_1_sweep_accounts_for_a_deleted_run(cli, files):
     shutil.rmtree(next(Path("sweep").glob("elman*seed1")))
-    assert "seed 1 is missing" in cli("report", "sweep").out
+    assert "seed1 is gone" in cli("report", "sweep").err

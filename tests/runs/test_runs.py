@@ -16,7 +16,8 @@ from support import TINY, ZOO, assert_close, final_checkpoints, strict_json, wai
 
 import zoo
 from zoo.runs.checkpoint import Checkpoint
-from zoo.runs.directory import FORMAT_VERSION, exclusive
+from zoo.runs.directory import RunDirectory, exclusive
+from zoo.runs.schema import FORMAT_VERSION
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -86,7 +87,7 @@ def test_eval_of_a_finished_run_that_lost_its_last_checkpoint_says_which_step_it
     previous, newest = sorted(run.glob("checkpoints/seed-0/*"))
     newest.write_bytes(newest.read_bytes()[:-1] + b"?")
     done = cli("eval", run)
-    step = Checkpoint.read(previous).record["step"]
+    step = int(previous.stem.removeprefix("step-"))
     assert done.status == 1 and f"gated-rnn at step {step} " in done.out and "resume" in done.err
 
 
@@ -101,10 +102,10 @@ def test_a_file_system_without_locks_is_named_with_a_way_on(cli, run, monkeypatc
     assert cli("resume", run).status == 0
 
 
-def test_arrays_that_are_not_contiguous_survive(tmp_path):
+def test_arrays_that_are_not_contiguous_survive(run):
     tree = {"w": np.arange(6, dtype=np.float32).reshape(2, 3).T}
-    Checkpoint.of({"model": tree}, {}).save(tmp_path / "c")
-    assert (Checkpoint.read(tmp_path / "c").restore("model", tree)["w"] == tree["w"]).all()
+    Checkpoint.of({"model": tree}, {"seed": 7, "step": 1}).save(RunDirectory(run))
+    assert (Checkpoint.newest(RunDirectory(run), 7).restore("model", tree)["w"] == tree["w"]).all()
 
 
 @pytest.mark.slow
@@ -124,7 +125,7 @@ def test_a_signal_saves_and_stops(tmp_path, number):
             process.kill()
     assert second.returncode == 2 and "in use by another process" in second.stderr
     assert process.returncode == 130 and hint in err and "Traceback" not in err
-    saved = Checkpoint.read(max(tmp_path.glob("run/checkpoints/seed-0/step-*"))).record["step"]
+    saved = Checkpoint.newest(RunDirectory(tmp_path / "run"), 0).step
     shown = [int(line.split()[1].split("/")[0]) for line in err.splitlines() if line[:5] == "step "]
     assert saved >= max(shown) and saved > 1
 
@@ -162,7 +163,7 @@ def is_the_loss(row):
     return (row["predictor"], row["split"], row["metric"]) == ("model", "eval", "loss")
 
 
-def diverging(seed, _steps):
+def diverging(seed, *_):
     tally = seed.state.tally._replace(diverged_at=np.int32(seed.step))
     return replace(seed, state=seed.state._replace(tally=tally))
 
@@ -228,16 +229,3 @@ def test_a_run_from_before_an_option_keeps_what_it_had(cli):
     assert now["eval"] == pytest.approx(then["eval"], rel=1e-4) and "not held out" in done.err
     assert now["parameters"] == then["parameters"]
     assert cli("resume", run, "--steps", 6).status == 0
-
-
-def test_every_model_keeps_the_names_and_shapes_that_stored_runs_hold():
-    for name, stored in json.loads((STORED / "layouts.json").read_text()).items():
-        model = jax.eval_shape(
-            lambda key, n=name, o=stored["options"]: zoo.create_model(n, 6, 3, key=key, **o),
-            jax.random.key(0),
-        )
-        found = {
-            jax.tree_util.keystr(path, simple=True, separator="."): "x".join(map(str, leaf.shape))
-            for path, leaf in jax.tree.leaves_with_path(model)
-        }
-        assert found == stored["arrays"], name

@@ -52,7 +52,7 @@ def test_bad_values_are_refused_before_there_is_a_run(cli, settings, words):
 @pytest.mark.slow
 @pytest.mark.parametrize(("steps", "step"), [(1, "1"), (4000, "")], ids=["scoring", "training"])
 def test_a_rare_bad_label_that_slips_past_ends_the_seed_and_is_named(cli, monkeypatch, steps, step):
-    monkeypatch.setattr("zoo.api.training.check_values", lambda *_: None)
+    monkeypatch.setattr("zoo.training.train.check_values", lambda *_: None)
     done = cli(*coins(labels=(0, 1) * 2000 + (7,)), "--steps", steps, "--batch-size", 2)
     assert done.status == 1 and f"diverged at step {step}" in done.err and "label 7" in done.err
     assert np.isnan(zoo.CrossEntropy()(np.zeros((2, 2)), np.array([-1, 2]))["loss"]).all()

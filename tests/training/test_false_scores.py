@@ -15,7 +15,7 @@ from support import KEY, Leaky, RunningSum, strict_json
 
 import zoo
 from zoo.training import Recipe, Stage
-from zoo.training.batches import draw_compact, held_out, key_for
+from zoo.training.batches import draw, held_out, key_for
 from zoo.training.causality import looks_ahead, unsaturated
 from zoo.training.fingerprint import fingerprint, verify
 
@@ -78,7 +78,7 @@ def test_a_look_ahead_behind_a_shut_gate_is_refused_before_it_trains(cli):
 
 
 def test_a_look_ahead_that_only_training_opens_has_no_score(cli, monkeypatch):
-    monkeypatch.setattr("zoo.training.assessment.unsaturated", lambda model: model)
+    monkeypatch.setattr("zoo.training.results.unsaturated", lambda model: model)
     write(PEEKS)
     done = cli("train", *CODE, "--steps", 200, "--optimizer", "adam", "--lr", 0.3, "--out", "run")
     last = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])
@@ -270,8 +270,8 @@ def test_the_share_of_held_out_sequences_that_training_drew_is_stored_and_shown(
     zoo.register_task("bits", Bits)
     (seed,) = zoo.train("leaky", "bits", recipe=recipe, out="run").seeds
     task, key = Bits(key=KEY), key_for(0, "training")
-    draw = jax.jit(lambda step: draw_compact(task, jax.random.fold_in(key, step), 10).inputs)
-    trained = {tuple(row[:9, 0]) for step in range(10) for row in np.asarray(draw(step))}
+    inputs = jax.jit(lambda step: draw(task, jax.random.fold_in(key, step), 10).inputs)
+    trained = {tuple(row[:9, 0]) for step in range(10) for row in np.asarray(inputs(step))}
     counts = Counter(
         tuple(row[:9, 0]) in trained
         for batch in jax.device_get([*held_out(task, key_for(0, "evaluation"), "test", 600)])

@@ -11,12 +11,11 @@ import pytest
 from support import KEY, Leaky, RunningSum, assert_close, strict_json
 
 import zoo
-from zoo.api import plan
 from zoo.training.batches import draw, key_for
 from zoo.training.losses import batch_loss
 from zoo.training.optimizers import muon
+from zoo.training.planning import plan
 from zoo.training.soap import scale_by_soap
-from zoo.training.storage import job_to_json
 
 SMALL = {"task_options": {"length": 4}, "eval_size": 256}
 
@@ -41,7 +40,7 @@ def test_an_optax_transformation_is_applied_as_it_is(tmp_path):
         plan(Leaky, RunningSum, optimizer=optimizer, lr=0.1)
     with zoo.registry.provenance.one_version():
         one, same, other = (
-            job_to_json(plan("lru", "mqar", optimizer=own))["identity"]
+            plan("lru", "mqar", optimizer=own).config.identity
             for own in (optimizer, optimizer, optax.chain(optax.clip(0.5), optax.rmsprop(0.03)))
         )
     assert one == same != other
@@ -52,19 +51,8 @@ def test_a_function_of_the_rate_gets_the_recipes_schedule_and_decay(cli):
     Path("mine.py").write_text("from optax import adamw")
     zoo.register_model("leaky", Leaky)
     zoo.register_task("sum", RunningSum)
-    job = (
-        "train",
-        "--model",
-        "leaky",
-        "--task",
-        "sum",
-        "-t",
-        "length=4",
-        "--steps",
-        20,
-        "--weight-decay",
-        0.5,
-    )
+    job = ("train", "--model", "leaky", "--task", "sum", "-t", "length=4")
+    job += ("--steps", 20, "--weight-decay", 0.5)
     for name, out in (("mine.py:adamw", "own"), ("adamw", "ours")):
         assert cli(*job, "--optimizer", name, "--out", out).status == 0
     assert_close(zoo.load("own"), zoo.load("ours"), 1e-5)
@@ -72,7 +60,7 @@ def test_a_function_of_the_rate_gets_the_recipes_schedule_and_decay(cli):
     assert "--optimizer mine.py:adamw" in cli("resume", "own").err
     assert cli("resume", "own", "--steps", 25, "--optimizer", "mine.py:adamw").status == 0
     zoo.register_optimizer("gentle", zoo.training.Optimizer(optax.lion, lr=1e-4, summary="Lion."))
-    assert plan("lru", "mqar", optimizer="Gentle").lr == 1e-4
+    assert plan("lru", "mqar", optimizer="Gentle").config.lr == 1e-4
     listed = {
         row["name"]: row["summary"] for row in strict_json(cli("list", "--json").out)["optimizers"]
     }

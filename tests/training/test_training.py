@@ -13,20 +13,18 @@ import pytest
 from support import KEY, Leaky, RunningSum, assert_close, on_jax, random_model, small, tiered
 
 import zoo
-from zoo.api import plan
-from zoo.training import Recipe, Stage, optimizers, second_order, steps
-from zoo.training.batches import draw
-from zoo.training.job import key_for
+from zoo.training import Recipe, Stage, optimizers, second_order, step
+from zoo.training.batches import draw, key_for
 from zoo.training.losses import predict
-from zoo.training.progress import fresh_state
+from zoo.training.planning import plan
 from zoo.training.soap import scale_by_soap
-from zoo.training.update import Schedule, apply_update, init_optimizer
+from zoo.training.step import apply_update, fresh_state, hyperparameters, learning_rate, penalty
 
 
 def one_update(model, optimizer, **settings):
-    schedule = Schedule.of(Stage(optimizer, 100, lr=0.1, **settings))
+    schedule = hyperparameters(Stage(optimizer, 100, lr=0.1, **settings))
     optimizer = getattr(optimizers, optimizer)
-    zeros, state = jax.tree.map(jnp.zeros_like, model), init_optimizer(optimizer, model)
+    zeros, state = jax.tree.map(jnp.zeros_like, model), optimizer.init(model)
     return eqx.filter_jit(apply_update)(optimizer, schedule, jnp.array(0), model, zeros, state)[0]
 
 
@@ -70,9 +68,28 @@ def test_an_optimiser_keeps_the_decay_that_its_user_chose(source, decay):
     ("first", "last", "middle"), [(4, None, 4), (4, 1, 2), (4, 0, 2), (0, 4, 2)]
 )
 def test_the_penalty_moves_to_its_final_value(first, last, middle):
-    schedule = Schedule.of(Stage("adam", 100, penalty=first, final_penalty=last))
-    found = [schedule.at(count)[1] for count in (0, 50, 100)]
+    schedule = hyperparameters(Stage("adam", 100, penalty=first, final_penalty=last))
+    found = [penalty(schedule, count) for count in (0, 50, 100)]
     np.testing.assert_allclose(found, [first, middle, first if last is None else last], 1e-6)
+
+
+@pytest.mark.parametrize("warmup", [0, 0.1, 1])
+def test_the_learning_rate_rises_linearly_and_falls_along_a_cosine(warmup):
+    schedule = hyperparameters(Stage("adam", 100, lr=0.5, warmup=warmup, floor=0.1))
+    counts, rising = np.arange(100), round(100 * warmup)
+    cosine = 0.1 + 0.45 * (1 + np.cos(np.pi * (counts - rising) / max(100 - rising, 1)))
+    wanted = 0.5 * np.where(counts < rising, (counts + 1) / max(rising, 1), cosine)
+    np.testing.assert_allclose(learning_rate(schedule, counts), wanted, 1e-5)
+
+
+def test_the_gradient_is_clipped_as_a_whole():
+    stage, grads = (
+        hyperparameters(Stage("sgd", 9, lr=1, clip=2.5)),
+        [jnp.array(3.0), jnp.array(4.0)],
+    )
+    sgd, zeros = optimizers.sgd, [jnp.zeros(())] * 2
+    moved, _ = apply_update(sgd, stage, jnp.array(0), zeros, grads, sgd.init(zeros))
+    np.testing.assert_allclose(moved, [-1.5, -2], 1e-6)
 
 
 class Scale(zoo.SequenceModel):
@@ -110,7 +127,7 @@ def test_the_trainer_takes_the_steps_of_a_plain_optax_loop(tmp_path):
     optimizer = optax.adamw(rate, weight_decay=0.1, mask=lambda _: decayed)
 
     @jax.jit
-    def step(model, state, key):
+    def update(model, state, key):
         batch = jax.vmap(task.sample)(jax.random.split(key, 4))
         grads = jax.grad(lambda m: optax.l2_loss(jax.vmap(m)(batch.inputs), batch.targets).mean())
         updates, state = optimizer.update(grads(model), state, model)
@@ -118,15 +135,15 @@ def test_the_trainer_takes_the_steps_of_a_plain_optax_loop(tmp_path):
 
     state = optimizer.init(model)
     for n in range(30):
-        model, state = step(model, state, jax.random.fold_in(key_for(5, "training"), n))
+        model, state = update(model, state, jax.random.fold_in(key_for(5, "training"), n))
     assert_close(result.seeds[0].model, model, 1e-5)
     assert result.seeds[0].eval != result.seeds[0].validation
 
 
 def test_soap_keeps_its_eigenbases_inside_the_loop_that_mostly_does_not_run():
     soap, grads = scale_by_soap(refresh=20), jnp.ones((3, 3))
-    step = jax.jit(lambda state, count: soap.update(grads, state, count=count))
-    text = step.lower(soap.init(grads), jnp.array(1)).compile().as_text()
+    update = jax.jit(lambda state, count: soap.update(grads, state, count=count))
+    text = update.lower(soap.init(grads), jnp.array(1)).compile().as_text()
     entry = text[text.index("ENTRY") :]
     assert "syev" in text and entry.count(" while(") == 1 and "syev" not in entry
 
@@ -143,15 +160,15 @@ def test_unscored_outputs_are_never_computed():
 
 @pytest.mark.parametrize("name", tiered(zoo.list_models(), ["gated-rnn"]))
 def test_the_steps_lower_for_cuda_at_full_precision_with_no_host_callback(name, monkeypatch):
-    for module in ("zoo.ops.method", "zoo.ops.project", "zoo.ops.dispatch"):
-        monkeypatch.setattr(sys.modules[module], "current_platform", lambda: "gpu")
+    for module in [module for name, module in sys.modules.items() if name.startswith("zoo.ops.")]:
+        monkeypatch.setattr(module, "current_platform", lambda: "gpu", raising=False)
     job = plan(name, "teacher-student", model_options=small(name), task_options={"length": 40})
-    (model, task), stage = job.outline(), job.recipe.stages[0]
+    model, task, stage = job.model_outline, job.task_outline, job.config.recipe.stages[0]
     state = eqx.filter_eval_shape(fresh_state, model, optimizer := job.optimizer(stage))
-    span = steps.Span(*np.arange(3, dtype=np.int32))
+    span = step.Span(*np.arange(3, dtype=np.int32))
     with job.settings():
-        traced = jax.jit(lambda *arrays: steps.run_steps(*arrays, optimizer, 2)).trace(
-            state, task, KEY, span, Schedule.of(stage)
+        traced = jax.jit(lambda *arrays: step.run_steps(*arrays, optimizer, 2)).trace(
+            state, task, KEY, span, hyperparameters(stage)
         )
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
@@ -227,7 +244,7 @@ run_sweep(grid, "sweep")
 
 def test_recipes():
     def recipe(model="gated-rnn", task="teacher-student", **settings):
-        return plan(model, task, **settings).recipe
+        return plan(model, task, **settings).config.recipe
 
     (stage,) = recipe(recipe="paper").stages
     assert (stage.optimizer, stage.steps, stage.batch_size) == ("adamw", 781_250, 64)
@@ -240,16 +257,16 @@ def test_recipes():
 
 
 def test_a_recipe_does_not_depend_on_how_the_model_or_task_is_spelled():
-    spelled = plan("zoo.models:GatedRNN", "zoo_tasks.teacher_student:TeacherStudent").recipe
-    assert spelled == plan("gated-rnn", "teacher-student").recipe and spelled.guided
-    assert plan("lstm", "zoo_tasks.mqar:MultiQueryRecall").recipe.stages[0].lr == 1.5e-2
+    spelled = plan("zoo.models:GatedRNN", "zoo_tasks.teacher_student:TeacherStudent").config.recipe
+    assert spelled == plan("gated-rnn", "teacher-student").config.recipe and spelled.guided
+    assert plan("lstm", "zoo_tasks.mqar:MultiQueryRecall").config.recipe.stages[0].lr == 1.5e-2
 
 
 @pytest.mark.parametrize(
     ("pattern", "lr"), [("attention", 1.5e-3), ("mamba2", 1.5e-2), ("mamba2+attention", 1.5e-2)]
 )
 def test_attention_alone_has_a_learning_rate_of_its_own_on_mqar(pattern, lr):
-    assert plan("stack", "mqar", model_options={"pattern": pattern, "heads": 3}).lr == lr
+    assert plan("stack", "mqar", model_options={"pattern": pattern, "heads": 3}).config.lr == lr
 
 
 @pytest.mark.slow
@@ -270,9 +287,9 @@ def test_a_plugin_brings_its_own_training_defaults():
     own = Recipe("fast", (Stage("sgd", 3),))
     model = zoo.special_recipe("brief", own)(lambda *sizes, key: Leaky(*sizes, key=key))
     zoo.register_task("brief", Brief)
-    (stage,) = plan(model, Brief, recipe="general").recipe.stages
+    (stage,) = plan(model, Brief, recipe="general").config.recipe.stages
     assert (stage.steps, stage.optimizer, stage.lr) == (7, "adamw", 0.5)
-    assert plan(model, Brief).recipe == own != plan(model, RunningSum).recipe
+    assert plan(model, Brief).recipe == own != plan(model, RunningSum).config.recipe
 
 
 @pytest.mark.slow

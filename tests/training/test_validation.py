@@ -11,7 +11,8 @@ from support import Leaky, RunningSum, final_checkpoints, strict_json
 import zoo
 from zoo.experiments import Sweep, run_sweep
 from zoo.report.collect import collect
-from zoo.training import rates
+from zoo.runs.lr_search import Cost, at_edge, best_lr, grid_around, next_lrs
+from zoo.training.planning import plan
 
 JOB = ("--model", "leaky", "--task", "sum", "-t", "length=4")
 # For sweeps that are run twice: only code that is named by its file can be known again.
@@ -19,8 +20,7 @@ PATHS = {"model": "support:Leaky", "task": "support:RunningSum"}
 
 
 @pytest.fixture(autouse=True)
-def names(own_registry, monkeypatch):
-    monkeypatch.setattr("zoo.experiments.grid.Point.is_portable", False)  # So no worker starts.
+def names(own_registry, without_workers):
     zoo.register_model("leaky", Leaky)
     zoo.register_task("sum", RunningSum)
 
@@ -85,7 +85,7 @@ def test_a_seed_stops_at_its_target_and_at_the_same_step_after_an_interruption(t
 @pytest.mark.slow
 def test_more_steps_are_a_new_stage_from_the_end(cli):
     first = train("run", steps=20)
-    (stage,) = zoo.api.plan("leaky", "sum", steps=20).recipe.stages
+    (stage,) = plan("leaky", "sum", steps=20).config.recipe.stages
     both = zoo.training.Recipe("fast", (stage, zoo.training.Stage(**vars(stage) | {"steps": 50})))
     assert "20 steps planned" in cli("resume", "run", "--steps", 10).err
     longer = strict_json(cli("resume", "run", "--steps", 70, "--json").out)
@@ -105,30 +105,20 @@ def test_a_run_starts_from_anothers_weights_and_needs_that_run_no_more(cli):
     Path("source").rename("gone")
     for seed in zoo.resume("next").seeds:
         np.testing.assert_allclose(seed.model.into, source.model.into, atol=1e-6)
-    assert (
-        len(
-            {
-                str(g.identity)
-                for g in collect(train("plain", seeds=2, steps=2, lr=1e-9).run_dir.parent)
-            }
-        )
-        == 3
-    )
+    train("plain", seeds=2, steps=2, lr=1e-9)
+    assert len(collect(Path())) == 3
 
 
 @pytest.mark.parametrize(("best", "count"), [(0.01, 3), (0.1, 5), (0.0032, 4), (50, 6), (None, 6)])
 def test_the_grid_widens_until_its_best_rate_is_inside(best, count):
     tried = {}
-    while wanted := rates.next_rates(0.01, tried):
-        for rate in wanted:
-            seed = best and {
-                "status": "done",
-                "step": 9,
-                "validation": {"loss": abs(math.log(rate / best))},
-            }
-            tried[rate] = rates.merit([seed or {"status": "diverged"}])
-    assert rates.best_rate(tried) == {50: 1, None: 1e-4}.get(best, best) and len(tried) == count
-    assert rates.at_edge(tried) == (best in (50, None))
+    while wanted := next_lrs(grid_around(0.01), tried):
+        for lr in wanted:
+            scores = {"loss": abs(math.log(lr / best))} if best else {}
+            seed = zoo.SeedResult(0, "done" if best else "diverged", 9, {}, {}, scores, 1)
+            tried[lr] = Cost.of([seed])
+    assert best_lr(tried) == {50: 1, None: 1e-4}.get(best, best) and len(tried) == count
+    assert at_edge(tried) == (best in (50, None))
 
 
 @pytest.mark.slow
