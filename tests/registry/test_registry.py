@@ -38,9 +38,9 @@ def install(tmp_path, monkeypatch):
 def test_importing_is_quiet_lazy_and_changes_no_setting():
     script = """
 import os, sys
-import zoo, zoo.cli, zoo.registry.pattern
+import zoo, zoo.cli.commands, zoo.registry
 try:
-    zoo.cli.app(["--help"])
+    zoo.cli.commands.app(["--help"])
 except SystemExit:
     assert "jax" not in sys.modules
 sys.stdout.write("|")

@@ -51,7 +51,7 @@ def _subject(
     name: str | None, layer: str | None, options: dict[str, Any]
 ) -> tuple[Entry, dict[str, Any]]:
     """The entry to describe or check, and its options. Several layers mean the backbone."""
-    from zoo.api.planning import with_layer
+    from zoo.training.planning import with_layer
 
     if name is None and layer is None:
         raise ZooError("name a model or a task, or a layer with --layer. See: zoo list")

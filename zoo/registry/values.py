@@ -7,38 +7,15 @@ import types
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
-from numbers import Integral, Real
+from numbers import Real
 from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from pydantic import BeforeValidator, FiniteFloat, TypeAdapter
-
-from zoo.errors import ZooError, require_positive
+from zoo._validation import Integer, Number, any_case, parse
+from zoo.errors import ZooError
 from zoo.registry.data_file import DataFile
 
-MAX_INTEGER = 2**31 - 1
-
-
-def _word(value: Any) -> str:
-    return (value.name if isinstance(value, Enum) else str(value)).strip().lower()
-
-
-def _number(value: Any) -> int | float:
-    """Text goes through `float`, so that `1e3` is an integer too."""
-    if isinstance(value, bool) or not isinstance(value, str | Real):
-        raise ValueError(value)
-    return int(value) if isinstance(value, Integral) else float(value)
-
-
-_SCALARS = {
-    int: TypeAdapter(Annotated[int, BeforeValidator(_number)]),
-    float: TypeAdapter(Annotated[FiniteFloat, BeforeValidator(_number)]),
-    bool: TypeAdapter(Annotated[bool, BeforeValidator(_word)]),
-    str: TypeAdapter(str),
-}
-_EXPECTED = {"int": "an integer", "float": "a finite number", "bool": "true or false"}
-_EXPECTED |= {"str": "text", "DataFile": "a path"}
-_INVALID = (TypeError, ValueError, KeyError, OverflowError, SyntaxError)
+_SCALARS = {int: Integer, float: Number, bool: Annotated[bool, any_case], str: str}
 _UNIONS = (Union, types.UnionType)
 
 # Marks a stored value that JSON alone would change, such as a tuple in an untyped option.
@@ -51,28 +28,19 @@ _MAX_TOKENS_IN_A_PATH = 32
 def convert(what: str, value: Any, kind: Any) -> Any:
     """Validate `value`, which may be typed text, as the type `kind`. Errors call it `what`."""
     try:
-        converted = _validate(value, kind)
-    except _INVALID:
-        expected = _EXPECTED.get(type_name(kind), type_name(kind))
-        raise ZooError(f"{what} must be {expected}, got {value!r}.") from None
-    if type(converted) is int and abs(converted) > MAX_INTEGER:
-        raise ZooError(f"{what} is {value}, past the limit of {MAX_INTEGER:,} on sizes in memory.")
-    return converted
-
-
-def positive_count(what: str, value: Any) -> int | None:
-    """`value` as a positive integer, or `None` if it is `None`."""
-    count = None if value is None else convert(what, value, int)
-    require_positive(**{what: count})
-    return count
+        return _convert(what, value, kind)
+    except ZooError:
+        raise
+    except (TypeError, ValueError, KeyError, SyntaxError):
+        raise ZooError(f"{what} must be {type_name(kind)}, got {value!r}.") from None
 
 
 def storable(value: Any, kind: Any) -> Any:
     """JSON that `convert` turns back into exactly this value. Raises `ValueError` if none does."""
     for form in (_plain(value), str(value), {_LITERAL: repr(value)}):
-        with suppress(*_INVALID):
+        with suppress(TypeError, ValueError):
             stored = json.loads(json.dumps(form, allow_nan=False))
-            restored = _validate(stored, kind)
+            restored = convert("it", stored, kind)
             if restored == value and (isinstance(value, Real) or repr(restored) == repr(value)):
                 return stored
     raise ValueError(value)
@@ -84,30 +52,31 @@ def _plain(value: Any) -> Any:
     return value.name if isinstance(value, Enum) else value
 
 
-def _validate(value: Any, kind: Any) -> Any:
+def _convert(what: str, value: Any, kind: Any) -> Any:
     origin, arguments = get_origin(kind) or kind, get_args(kind)
     if isinstance(value, dict) and _LITERAL in value:
         return ast.literal_eval(value[_LITERAL])
     if origin is Annotated:
-        return _validate(value, arguments[0])
+        return _convert(what, value, arguments[0])
     if origin in _UNIONS:
         # Any text is a valid `str` or path, so `none` is tried first and `str` last.
-        for member in sorted(arguments, key=lambda x: (x is not type(None), x is str)):
-            with suppress(*_INVALID):
-                return _validate(value, member)
-        raise ValueError(value)
+        *members, last = sorted(arguments, key=lambda x: (x is not type(None), x is str))
+        for member in members:
+            with suppress(ZooError):
+                return convert(what, value, member)
+        return _convert(what, value, last)
     if origin in (tuple, list, Sequence):
         if isinstance(value, str):
             value = split_values(re.sub(r"^[(\[](.*)[)\]]$", r"\1", value.strip()))
         kinds = arguments or (Any, ...)
         if origin is not tuple or kinds[-1] is ...:
             kinds = kinds[:1] * len(value)
-        items = [_validate(*pair) for pair in zip(value, kinds, strict=True)]
+        items = [_convert(what, *pair) for pair in zip(value, kinds, strict=True)]
         return items if origin is list else tuple(items)
     if choices := _choices(kind):
         return choices[_word(value)]
     if kind in _SCALARS:
-        return _SCALARS[kind].validate_python(value)
+        return parse(_SCALARS[kind], value, what)
     if not isinstance(value, str) and kind is not DataFile:
         return value
     if origin in (dict, Mapping):
@@ -127,6 +96,10 @@ def _choices(kind: Any) -> dict[str, Any]:
     if get_origin(kind) is Literal:
         return {_word(choice): choice for choice in get_args(kind)}
     return {"none": None, "null": None} if kind is type(None) else {}
+
+
+def _word(value: Any) -> str:
+    return (value.name if isinstance(value, Enum) else str(value)).strip().lower()
 
 
 def type_name(kind: Any) -> str:
