@@ -8,7 +8,7 @@ PLUGINS = plugins/zoo-mingru plugins/zoo-parity
 KERNELS = plugins/zoo-kernels
 PYTEST = $(VENV)/bin/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: run test test-all lint bench gpu-check
+.PHONY: run test test-all lint docs bench gpu-check
 
 run: $(VENV)/.installed $(VENV)/.kernels
 	$(VENV)/bin/zoo train --model lru-inout --task icl-regression
@@ -24,6 +24,10 @@ lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/lint-imports
 	$(VENV)/bin/pyright --pythonpath $(VENV)/bin/python
+
+# mkdocstrings formats signatures with the Ruff that it finds on the PATH.
+docs: $(VENV)/.installed-dev
+	PATH="$(abspath $(VENV))/bin:$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build $(ARGS)
 
 bench: $(BENCH_VENV)/.peers $(BENCH_VENV)/.kernels
 	$(BENCH_VENV)/bin/python -m benchmarks $(ARGS)

@@ -1,7 +1,13 @@
-"""The docs' `python` and `sh` blocks run, in order. Blocks that take minutes have no language."""
+"""The manual's examples run, its links lead somewhere, and the API reference is complete.
 
+A page's `python` and `sh` blocks run in order. Blocks that take minutes have no language.
+"""
+
+import inspect
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,7 +15,7 @@ import pytest
 import zoo
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(
     r"(?:Save\sthis\sas\s`(\S+)`[^\n]*\n\n)?```(python|sh|toml)\n(.*?)```", re.DOTALL
 )
@@ -53,8 +59,50 @@ def test_every_model_layer_and_task_is_described():
         assert set(names) - named == set()
 
 
-def test_the_reference_names_everything_public():
-    text = (ROOT / "docs" / "reference.md").read_text()
-    named = set(re.findall(r"`(?:zoo\.)?(\w+)", text))
-    packages = (zoo, zoo.analysis, zoo.experiments, zoo.layers, zoo.models, zoo.ops, zoo.testing)
-    assert {name for package in packages for name in package.__all__} - named == set()
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """The pages of a strict build, by their path."""
+    folder = tmp_path_factory.mktemp("site")
+    command = [sys.executable, "-m", "mkdocs", "build", "--site-dir", folder]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return {p.relative_to(folder).as_posix(): p.read_text() for p in folder.rglob("*.html")}
+
+
+def public_names(module):
+    if module is zoo.hooks:
+        return [name for name, value in vars(module).items() if inspect.isabstract(value)]
+    if module is zoo.model:
+        masks = ["recurrent_mask", "trainable"]
+        return [*masks, "parameter_count", "state_size", "with_dropout", "outputs_at"]
+    return [name for name in module.__all__ if not inspect.ismodule(getattr(module, name))]
+
+
+@pytest.mark.slow
+def test_the_reference_shows_every_public_name_with_its_docstring(site):
+    members = [getattr(zoo, name) for name in zoo.__all__]
+    # `zoo.task` shares the page of `zoo.model`.
+    modules = [zoo, *(x for x in members if inspect.ismodule(x) and x is not zoo.task)]
+    missing = []
+    for module in modules:
+        page = site[f"docs/reference/{module.__name__.removeprefix('zoo.')}.html"]
+        # From an object's heading up to its first member, or else to the next heading.
+        sections = re.findall(
+            r'<h2 id="zoo[\w.]*\.(\w+)"(.*?)(?=<h[23] |</article>)', page, re.DOTALL
+        )
+        documented = {name for name, html in sections if "<p>" in html}
+        missing += [f"{module.__name__}.{x}" for x in public_names(module) if x not in documented]
+    assert missing == []
+
+
+@pytest.mark.slow
+def test_the_site_has_shapes_and_preset_options_and_needs_no_other_host(site):
+    assert "Float[Array, &#39;time keys&#39;]" in re.sub(
+        "<.*?>", "", site["docs/reference/ops.html"]
+    )
+    assert "mlp_ratio" in site["docs/reference/models.html"]
+    assert "pip install" in site["index.html"]
+    for name, page in site.items():
+        assert not re.findall(
+            r'<(?:script|link|img|iframe)[^>]*(?:src|href)="(?:https?:)?//', page
+        ), name
