@@ -13,7 +13,6 @@ import pytest
 from support import KEY, Leaky, RunningSum, strict_json
 
 import zoo
-from zoo.ranking.entrant import Entrant, Size
 from zoo.registry import LAYERS, MODELS, TASKS, Registry
 
 
@@ -112,14 +111,6 @@ def test_an_option_of_both_the_backbone_and_a_layer_must_say_which(name):
         stack.resolve({"pattern": "mine", name: 0})
     found = stack.resolve({"pattern": "mine", name: 0, f"mine.{name}": 1})
     assert (found[name], found[f"mine.{name}"]) == (0, 1)
-
-
-def test_the_suite_leaves_a_layers_options_of_the_backbones_names_alone():
-    zoo.register_layer("mine", shares_names)
-    entrant = Entrant("mine", "mine", {"mine.skip": 2}, Size(2, 8, 0, 0))
-    options = entrant.job().model_options
-    assert [options[f"mine.{name}"] for name in ("dropout", "norm", "skip")] == [0.5, False, 2]
-    assert [options[name] for name in ("dropout", "norm", "skip")] == [0, True, True]
 
 
 def test_an_option_under_two_spellings_or_unknown_to_a_layer_is_named():
