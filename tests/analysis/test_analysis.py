@@ -58,7 +58,7 @@ def test_unit_counts():
 
 
 @pytest.mark.parametrize(
-    ("model", "layers"), [("lru-inout", 1), ("lru", 2), ("lstm", 1), ("mamba", 1)]
+    ("model", "layers"), [("lru-inout", 1), ("lru-out", 2), ("lstm", 1), ("mamba", 1)]
 )
 def test_small_weight_constructions_converge(x64, model, layers):
     rng = np.random.default_rng(0)

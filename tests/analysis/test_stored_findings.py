@@ -10,6 +10,7 @@ from support import strict_json
 
 import zoo
 from zoo import analysis
+from zoo.analysis import of_run
 from zoo.report import style
 from zoo.runs.checkpoint import Checkpoint
 from zoo.runs.directory import RunDirectory
@@ -36,7 +37,7 @@ def run(trained, cli, monkeypatch):
         figures = {name: lambda: style.new_figure(name)[0]}
         return lambda _: analysis.Finding({"of": name}, f"It is {name}.", figures, decisive=True)
 
-    monkeypatch.setattr(style, "render", lambda figure: figure.get_suptitle().encode())
+    monkeypatch.setattr(of_run, "render", lambda figure: figure.get_suptitle().encode())
     for name in ("first", "second"):
         zoo.register_analysis(name, plugin(name))
     monkeypatch.setattr(zoo.registry.ANALYSES, "names", lambda: ["first", "polynomial", "second"])

@@ -20,10 +20,10 @@ from scipy.linalg import block_diag
 from zoo._typing import typed
 from zoo.analysis.weights import AttentionWeights, attention_weights
 from zoo.errors import require_choice, require_positive
-from zoo.layers import Stack
-from zoo.models import LRU, LSTM, GatedRNN, LinearAttention, Mamba
+from zoo.layers import AbstractStack
+from zoo.models import GatedRNN, LinearAttention
 from zoo.models.reduction import GatedWeights
-from zoo.registry import canonical
+from zoo.registry import canonical, create_model
 
 Matrix: TypeAlias = Float[np.ndarray, "_ _"]
 Arrays: TypeAlias = dict[str, Float[np.ndarray, "..."]]
@@ -129,25 +129,25 @@ def _sum_of(heads: list[GatedWeights]) -> GatedWeights:
 @typed
 def approximate_attention(
     attention: LinearAttention, model: str = "lstm", epsilon: float = 1e-4
-) -> Stack:
+) -> AbstractStack:
     """Construct an LRU, LSTM or Mamba network that approximates a linear attention layer.
 
     Args:
         attention: The layer. The network has its dtype.
-        model: `lru` for two layers, or `lru-inout`, `lstm` or `mamba` for one.
+        model: `lru-out` for two layers, or `lru-inout`, `lstm` or `mamba` for one.
         epsilon: The scale of the gates' weights. The error falls with it until rounding takes
             over, so a small value needs float64 weights and `jax.enable_x64`.
     """
     model = canonical(model)
     require_choice("model", model, _APPROXIMATIONS)
     require_positive(epsilon=epsilon)
-    architecture, construct = _APPROXIMATIONS[model]
+    construct, options = _APPROXIMATIONS[model]
     arrays = construct(attention_weights(attention), epsilon)
     _, out_size, in_size = attention.value.shape
     width = max(max(array.shape) for array in arrays.values())
-    shapes = eqx.filter_eval_shape(
-        architecture, in_size, out_size, key=jax.random.key(0), hidden_size=width
-    )
+    options = {"hidden_size": width, "layers": 1, "norm": False, "skip": False} | options
+    key = jax.random.key(0)
+    shapes = eqx.filter_eval_shape(create_model, model, in_size, out_size, key=key, **options)
 
     def fill(path: Any, leaf: jax.ShapeDtypeStruct) -> jax.Array:
         name = jax.tree_util.keystr(path, simple=True, separator=".")
@@ -172,7 +172,7 @@ def _glu_product(
     return glu, np.kron([1, -1], np.eye(len(gate))) * 4 / epsilon
 
 
-def _lru(weights: AttentionWeights, epsilon: float, layers: int) -> Arrays:
+def _lru(weights: AttentionWeights, epsilon: float, layers: int = 1) -> Arrays:
     rnn = _symmetric(weights)
     extended = np.eye(rnn.in_gate.shape[1])
     arrays: Arrays = {"embedding.weight": extended}
@@ -248,10 +248,10 @@ def _mamba(weights: AttentionWeights, epsilon: float) -> Arrays:
     }
 
 
-# For each model, its architecture and the function that gives its nonzero weights by path.
+# For each model, the function that gives its nonzero weights by path, and its options.
 _APPROXIMATIONS = {
-    "lru-inout": (partial(LRU, input_gate="glu"), partial(_lru, layers=1)),
-    "lru": (partial(LRU, layers=2), partial(_lru, layers=2)),
-    "lstm": (LSTM, _lstm),
-    "mamba": (partial(Mamba, state_size=1, expand=1, conv_size=1), _mamba),
+    "lru-inout": (_lru, {}),
+    "lru-out": (partial(_lru, layers=2), {"layers": 2}),
+    "lstm": (_lstm, {}),
+    "mamba": (_mamba, {"state_size": 1, "expand": 1, "conv_size": 1}),
 }

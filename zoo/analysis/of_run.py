@@ -54,7 +54,10 @@ def analyze(
     stored, stored_figures = _read_stored(folder)
     if not is_own:
         _require_free(folder, stored, run)
-    names = sorted({*names, *analyses_to_repeat(stored, ANALYSES.names())})
+    repeat = analyses_to_repeat(stored, ANALYSES.names())
+    if repeat and only is not None:
+        loadable = {entry.name for entry in summary.select_analyses(None)}
+        names = sorted({*names, *loadable.intersection(repeat)})
 
     entries, files = [], {}
     for seed in seeds:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeAlias
 
 import equinox as eqx
 import jax
@@ -19,9 +20,11 @@ from zoo.analysis.weights import attention_weights, memory_and_forget_units, tas
 from zoo.hooks import Layered
 from zoo.model import SequenceModel
 from zoo.models import LinearAttention
-from zoo.models.reduction import Inputs, States
+from zoo.models.reduction import Inputs
 from zoo.report.style import COLOURS, literal, new_figure
 from zoo.task import CrossEntropy, Example, SquaredError, Task, has_ids, with_one_hot
+
+Features: TypeAlias = Float[np.ndarray, "batch points _"]
 
 MAX_FEATURES = 2048
 MAX_POINTS = 4096
@@ -95,7 +98,7 @@ def scores(subject: Subject) -> Finding:
     return Finding(values, figures={"scores": partial(_draw_fits, titled)}, lacks=lacks)
 
 
-def _attention_targets(attention: LinearAttention, inputs: Inputs) -> tuple[States, States]:
+def _attention_targets(attention: LinearAttention, inputs: Inputs) -> tuple[Features, Features]:
     """The layer's `Σ v kᵀ` and `q` at each position, flattened."""
     layer = attention_weights(attention)
     v, k, q = (np.einsum("bti,hoi->btho", inputs, w) for w in (layer.value, layer.key, layer.query))
@@ -103,7 +106,7 @@ def _attention_targets(attention: LinearAttention, inputs: Inputs) -> tuple[Stat
     return key_values.reshape(*inputs.shape[:2], -1), q.reshape(*inputs.shape[:2], -1)
 
 
-def _least_squares(features: States, targets: Float[np.ndarray, "batch time targets"]) -> Probe:
+def _least_squares(features: Features, targets: Features) -> Probe:
     """An affine probe with no penalty, which can resolve errors near machine precision."""
     features = np.concatenate([features, np.ones((*features.shape[:2], 1))], axis=-1)
     features = features / (np.sqrt(np.square(features).mean((0, 1))) + 1e-300)
@@ -204,7 +207,7 @@ def _part_features(
 
 
 def _ridge_score(
-    features: States, targets: np.ndarray, usable: Bool[np.ndarray, "batch points"]
+    features: Features, targets: np.ndarray, usable: Bool[np.ndarray, "batch points"]
 ) -> float:
     """Fit ridge regression on half of the sequences. On the rest, 0 is a constant and 1 perfect."""
     first_half = np.arange(len(usable))[:, None] < len(usable) // 2
