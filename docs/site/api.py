@@ -34,6 +34,7 @@ class RunTime(griffe.Extension):
 
 def _as_written(annotation: ast.expr | None, func: griffe.Function) -> Any:
     """Griffe reads every string as a forward reference, even the shape in `Float[Array, "n"]`."""
+    assert func.parent is not None
     is_reference = isinstance(annotation, ast.Constant)
     return griffe.safe_get_expression(annotation, func.parent, parse_strings=is_reference)
 

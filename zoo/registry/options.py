@@ -182,10 +182,11 @@ def _refuse_ambiguous(
 
 
 def settings(options: Mapping[str, Option], given: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Every combination of values, where an option may have several: a list, or text with commas.
+    """Every combination of a task's options, each given as a value, a list, or text with commas.
 
     What is valid as a single value, such as `1,2` for a tuple, counts as one.
     """
+    _refuse_ambiguous("the task", options, {}, given)
     axes = {}
     for spelled, value in given.items():
         names = targets(options, {}, spelled)

@@ -28,6 +28,8 @@ _MAX_TOKENS_IN_A_PATH = 32
 def convert(what: str, value: Any, kind: Any) -> Any:
     """Validate `value`, which may be typed text, as the type `kind`. Errors call it `what`."""
     try:
+        if isinstance(value, dict) and _LITERAL in value:
+            return ast.literal_eval(value[_LITERAL])
         return _convert(what, value, kind)
     except ZooError:
         raise
@@ -54,8 +56,6 @@ def _plain(value: Any) -> Any:
 
 def _convert(what: str, value: Any, kind: Any) -> Any:
     origin, arguments = get_origin(kind) or kind, get_args(kind)
-    if isinstance(value, dict) and _LITERAL in value:
-        return ast.literal_eval(value[_LITERAL])
     if origin is Annotated:
         return _convert(what, value, arguments[0])
     if origin in _UNIONS:
