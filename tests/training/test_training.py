@@ -79,14 +79,11 @@ def test_the_learning_rate_rises_linearly_and_falls_along_a_cosine(warmup):
     counts, rising = np.arange(100), round(100 * warmup)
     cosine = 0.1 + 0.45 * (1 + np.cos(np.pi * (counts - rising) / max(100 - rising, 1)))
     wanted = 0.5 * np.where(counts < rising, (counts + 1) / max(rising, 1), cosine)
-    np.testing.assert_allclose(learning_rate(schedule, counts), wanted, 1e-5)
+    np.testing.assert_allclose([learning_rate(schedule, n) for n in range(100)], wanted, 1e-5)
 
 
 def test_the_gradient_is_clipped_as_a_whole():
-    stage, grads = (
-        hyperparameters(Stage("sgd", 9, lr=1, clip=2.5)),
-        [jnp.array(3.0), jnp.array(4.0)],
-    )
+    stage, grads = hyperparameters(Stage("sgd", 9, lr=1, clip=2.5)), [*jnp.array([3.0, 4.0])]
     sgd, zeros = optimizers.sgd, [jnp.zeros(())] * 2
     moved, _ = apply_update(sgd, stage, jnp.array(0), zeros, grads, sgd.init(zeros))
     np.testing.assert_allclose(moved, [-1.5, -2], 1e-6)
@@ -289,7 +286,7 @@ def test_a_plugin_brings_its_own_training_defaults():
     zoo.register_task("brief", Brief)
     (stage,) = plan(model, Brief, recipe="general").config.recipe.stages
     assert (stage.steps, stage.optimizer, stage.lr) == (7, "adamw", 0.5)
-    assert plan(model, Brief).recipe == own != plan(model, RunningSum).config.recipe
+    assert plan(model, Brief).config.recipe == own != plan(model, RunningSum).config.recipe
 
 
 @pytest.mark.slow

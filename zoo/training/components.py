@@ -1,6 +1,7 @@
 """A factory and its options as a config's `Component`, and back."""
 
 import json
+import pkgutil
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
@@ -94,7 +95,7 @@ def find(registry: Registry, stored: Plugin, given: Any, spelled: str = "") -> E
     if given is not None:
         return registry.get(given)
     if name in RETIRED:
-        return Entry(kind, name, RETIRED[name], True, stored.package)
+        return Entry(kind, name, pkgutil.resolve_name(RETIRED[name]), True, stored.package)
     if name in registry.names():
         return registry.get(name)
     again = f"name its code with --{kind} ({kind}= in Python)"

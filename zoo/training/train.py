@@ -1,4 +1,9 @@
-"""`zoo.train` and `zoo.resume`: plan a run, check it, make its folder, and train what is left."""
+"""`zoo.train` and `zoo.resume`: plan a run, check it, make its folder, and train what is left.
+
+`planning.py` turns the arguments into a job, `checks.py` refuses what would fail, `parallel.py`
+spreads the seeds over cores or devices, `loop.py` trains and scores each, `step.py` is the compiled
+update, and `recorder.py` saves what the loop reports.
+"""
 
 import shutil
 from collections.abc import Callable, Mapping, Sequence
