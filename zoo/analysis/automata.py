@@ -325,7 +325,7 @@ def _draw_graph(panel: Any, machine: Machine, token: int) -> None:
 
 
 def _draw_agreement(agreement: Float[np.ndarray, " length"], training_length: int) -> Figure:
-    title = "How far the network keeps to its machine, past the training length (shaded)"
+    title = "Agreement of the network with its machine. The training length is shaded"
     figure, (panel,) = new_figure(title, size=(7, 3.4))
     panel.axvspan(0, training_length, color="0.9")
     panel.plot(np.arange(len(agreement)) + 1, agreement, color=COLOURS[0])

@@ -114,7 +114,7 @@ def states(subject: Subject) -> Finding:
 
 
 def _draw_states(history: Float[np.ndarray, "time state"], parts: list[StatePart]) -> Figure:
-    title = f"The state over one sequence: the {DRAWN_VALUES} values of each part that move most"
+    title = f"The state over one sequence: the {DRAWN_VALUES} values of each part that vary most"
     figure, (panel,) = new_figure(title, size=(8.5, 2.6 + 0.4 * len(parts)))
     style = {"cmap": "RdBu_r", "vmin": -1, "vmax": 1, "aspect": "auto", "interpolation": "none"}
     for index, part in enumerate(parts):
