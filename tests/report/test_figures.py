@@ -1,6 +1,7 @@
 """What a report's figures draw."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,6 +19,9 @@ from zoo.report.comparisons import (
 )
 from zoo.report.curves import learning_curve, save_scored_curve, scored_curve
 from zoo.report.tables import result_tables
+from zoo.runs.directory import RunDirectory
+from zoo.runs.result import Result
+from zoo.runs.schema import ScoredSetting, SeedResult
 
 
 def stars(panel):
@@ -36,7 +40,7 @@ def test_learning_curves_show_validation_and_the_best_step(tmp_path):
     panels = learning_curves(collect(tmp_path)).axes
     assert [lines(p)["mamba"] for p in panels] == [[[5, 0.9], [20, 0.1]], losses, accuracies]
     assert [stars(panel) for panel in panels] == [[], [[10, 0.4]], [[10, 0.6]]]
-    panels = learning_curve([result], rows, "").axes
+    panels = learning_curve([SeedResult(**result)], rows, "").axes
     assert [lines(p)["seed 0: loss 0.5, accuracy 0.5"] for p in panels] == [losses, accuracies]
     assert [stars(panel) for panel in panels] == [[[10, 0.4]], [[10, 0.6]]]
     assert [[10, 0.5]] in [line.get_xydata().tolist() for line in panels[1].lines]
@@ -84,23 +88,26 @@ def test_one_panel_and_one_table_hold_every_scored_length(lengths):
 
 
 def test_the_curve_of_one_run_has_a_panel_per_option_that_varies(tmp_path):
+    lost = score(0, 2, status="diverged")
     curve = [
         {
             "options": {"length": n, "pairs": k, "vocab_size": 8},
-            "seeds": [score(k / n), score(3 * k / n, 1), {"seed": 2, "status": "diverged"}],
+            "seeds": [score(k / n), score(3 * k / n, 1), lost],
         }
         for n in (32, 64)
         for k in (2, 4)
     ]
-    result = {"model": "lstm", "pattern": None, "task": "mqar", "curve": curve}
-    result["trained_at"] = {"length": 16, "pairs": 2, "vocab_size": 8}
-    length, pairs = scored_curve(result).axes
-    assert lines(length)["pairs=4"] == [[32, 0.25], [64, 0.125]]
-    assert lines(pairs)["length=32"] == [[2, 0.125], [4, 0.25]]
+    task = {"pairs": 2, "vocab_size": 8}
+    run = RunDirectory(make(tmp_path, score(0.5), score(0.7, 1), lost, task=task))
+    result = replace(Result.of(run, [], 0), curve=curve)
+    length, pairs = scored_curve(run.read(), [ScoredSetting(**point) for point in curve]).axes
+    assert lines(length)["pairs=2 (1 seed lost)"] == [[16, 0.6], [32, 0.125], [64, 0.0625]]
+    assert lines(length)["pairs=4 (1 seed lost)"] == [[32, 0.25], [64, 0.125]]
+    assert lines(pairs)["length=32 (1 seed lost)"] == [[2, 0.125], [4, 0.25]]
     assert {"trained at length=16", "chance pairs=2"} <= lines(length).keys()
     dots = [line.get_xydata().tolist() for line in pairs.lines if line.get_marker() == "."]
     assert dots[0] == [[2, 2 / 32], [2, 6 / 32], [4, 4 / 32], [4, 12 / 32]]
-    save_scored_curve(result | {"curve": curve[:1]}, tmp_path / "curve.png")
+    save_scored_curve(replace(result, curve=curve[:1]), tmp_path / "curve.png")
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(ZooError, match="that ends in"):
         save_scored_curve(result, tmp_path / "curve")
@@ -111,7 +118,7 @@ def test_curves_differ_and_their_legend_fits(tmp_path, models, depths):
     for model, depth in np.ndindex(models, depths):
         layer = f"/far/away/{'long_' * (model % 13)}{model}.py:Layer"
         shift(make(tmp_path / f"{model}-{depth}", layer=layer, depth=depth), {32: 0.4})
-    figure = against_scored(collect(tmp_path), "length")
+    figure = against_scored(collect(tmp_path), ["length"])
     figure.draw_without_rendering()
     (panel,), count = figure.axes, models * depths
     curves = [line for line in panel.lines if line.get_marker() != "None"]
@@ -132,7 +139,9 @@ def test_figures_of_runs_that_all_diverged_say_so(tmp_path):
     lost = score(0, status="diverged", step=1, eval={}, validation={}, baselines={})
     for width in (8, 256):
         make(tmp_path / str(width), lost, state=width, width=width)
-    figures = standard_figures(collect(tmp_path)) | {"run": learning_curve([lost], [], "")}
+    figures = standard_figures(collect(tmp_path)) | {
+        "run": learning_curve([SeedResult(**lost)], [], "")
+    }
     for figure in figures.values():
         figure.draw_without_rendering()
     assert lines(figures["loss-against-state-size"].axes[0]) == {"mamba (2 seeds lost)": []}

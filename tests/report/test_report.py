@@ -23,9 +23,9 @@ from zoo.report.comparisons import (
     against_scored,
     setting,
 )
-from zoo.report.rows import results, tidy_csv
+from zoo.report.rows import results, results_csv
 from zoo.report.style import literal
-from zoo.report.tables import leaderboard, result_tables
+from zoo.report.tables import result_tables
 from zoo.report.writing import write_report
 from zoo.runs import files
 
@@ -91,7 +91,7 @@ def test_a_repeated_seed_counts_once(tmp_path):
         shutil.copytree(STORED, tmp_path / name)
     with pytest.warns(UserWarning, match="repeat seed 0"):
         (group,) = collect(tmp_path)
-    assert len(group.trials) == 1
+    assert len(group.seeds) == 1
 
 
 def test_a_folder_without_runs(cli):
@@ -141,7 +141,7 @@ def test_under_a_goal_the_fastest_rate_is_best_and_the_steps_are_shown(tmp_path)
     assert [(g.chosen, g.at_edge) for g in groups] == [(0, 0), (1, 0), (0, 0)]
     (table,) = result_tables(groups)
     row = dict(zip(table.columns, table.rows[1], strict=True))
-    assert (row["steps taken"], row[""]) == ("9 (8–10)", "best rate on validation data")
+    assert (row["steps taken"], row[""]) == ("9 (8–10)", "best lr on validation data")
     assert "until accuracy=0.99" in table.title
 
 
@@ -163,8 +163,8 @@ def test_a_search_shows_each_trial_once(tmp_path, is_finished):
     unfinished = {} if is_finished else {"result": {"seconds": 0, "seeds": []}}
     make(tmp_path, score(0.9), top={"search": {"centre": 0.01}} | unfinished)
     groups = collect(tmp_path)
-    assert [(len(g.trials), g.chosen) for g in groups] == [(1, False), (1, True), (1, False)]
-    assert (groups[1].trials[0].run_dir == tmp_path) == is_finished
+    assert [(len(g.seeds), g.chosen) for g in groups] == [(1, False), (1, True), (1, False)]
+    assert (groups[1].seeds[0].run_dir == tmp_path) == is_finished
     drawn = lines(against(groups, setting("lr")).axes[0])
     assert drawn["mamba"] == [[0.001, 0.5], [0.01, 0.9], [0.1, 0.7]]
 
@@ -174,7 +174,7 @@ def test_a_shifted_file_without_a_curve(tmp_path):
     (make(tmp_path) / "shifted.json").write_text(json.dumps(document))
     groups = collect(tmp_path)
     assert [group.task for group in groups] == ["mqar scored at length=64", "mqar"]
-    assert lines(against_scored(groups, "length").axes[0])["mamba"] == [[16, 0.5], [64, 0.2]]
+    assert lines(against_scored(groups, ["length"]).axes[0])["mamba"] == [[16, 0.5], [64, 0.2]]
 
 
 def test_results_are_the_csv_with_real_values(lengths):
@@ -195,7 +195,7 @@ def test_results_are_the_csv_with_real_values(lengths):
         ["=lstm", 0.7, None, 128, None, 20, 16],
     ]
     assert sum(row | wanted | {"scored.length": 16} == row for row in rows) == 2
-    assert list(csv.DictReader(tidy_csv(collect(lengths)).splitlines())) == [
+    assert list(csv.DictReader(results_csv(collect(lengths)).splitlines())) == [
         {k: "" if v is None else str(v).replace("=lstm", "'=lstm") for k, v in row.items()}
         for row in rows
     ]
@@ -234,14 +234,14 @@ def test_a_file_of_the_wrong_form_is_named_and_the_scores_are_kept(tmp_path, nam
     (run / "analysis/analysis.json").write_text('{"seeds": [{"seed": 0, "verdict": "No."}]}')
     record = json.loads((run / "run.json").read_text())
     point = {k: record[k] for k in ("model", "task", "recipe", "precision", "scan", "footprint")}
-    manifest = {"runs": ["a", "b"], "points": [point | {"seeds": {"b": [1]}}]}
+    manifest = {"format_version": 3, "runs": ["a", "b"], "points": [point | {"seeds": {"b": [1]}}]}
     (tmp_path / "sweep.json").write_text(json.dumps(manifest))
 
     def report():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             groups = collect(tmp_path)
-        assert result_tables(groups) and tidy_csv(groups)
+        assert result_tables(groups) and results_csv(groups)
         assert [0.5] in [group.values("accuracy") for group in groups]
         return any(str(tmp_path / name) in str(warning.message) for warning in caught)
 
@@ -316,8 +316,8 @@ def test_runs_are_found_wherever_they_lie(tmp_path):
     places = ["sweep/listed", "sweep/listed/inner", "sweep/other", "sweep/more/deep", "sweep"]
     for index, place in enumerate(places):
         make(tmp_path / place, width=index)
-    (tmp_path / "sweep/sweep.json").write_text('{"runs": ["listed"]}')
-    found = [trial.run_dir for group in collect(tmp_path) for trial in group.trials]
+    (tmp_path / "sweep/sweep.json").write_text('{"format_version": 3, "runs": ["listed"]}')
+    found = [trial.run_dir for group in collect(tmp_path) for trial in group.seeds]
     assert sorted(found) == sorted(tmp_path / place for place in places)
 
 
@@ -336,7 +336,7 @@ def test_findings_and_scores_of_earlier_weights_are_left_out(tmp_path):
         {"options": {"length": 32}, "seeds": [score(0.1, 0, step=1), score(0.2, 1)]},
         {"options": {"length": 64}, "seeds": [score(0.3, 0, step=1)]},
     ]
-    (run / "shifted.json").write_text(json.dumps({"curve": curve}))
+    (run / "shifted.json").write_text(json.dumps({"task_options": {}, "curve": curve}))
     with pytest.warns(UserWarning, match="not the final ones"):
         scored, _ = write_report(run).groups
     assert scored.values("accuracy") == [0.2] and "seed 0 is not scored" in scored.problems[0]
@@ -358,8 +358,7 @@ def test_the_share_of_repeated_sequences_stands_beside_the_score(tmp_path):
         "stack(few)": "",
     }
     assert curve.rows[0][1:4] == ["0.5 ± 0 (17% repeated)", "0.4", "0.3"]
-    assert "(17% repeated)" in leaderboard([g for g in groups if not g.trained]).markdown()
-    rows = csv.DictReader(tidy_csv(groups).splitlines())
+    rows = csv.DictReader(results_csv(groups).splitlines())
     assert {row["repeated"] for row in rows} == {"0.16", "0.18", "0.01", "0.009", ""}
 
 
@@ -371,7 +370,7 @@ def test_a_seed_that_is_not_done_has_no_score_and_cannot_win(tmp_path, status):
     assert [(g.chosen, g.values("accuracy")) for g in groups] == [(True, [0.5]), (False, [])]
     text = result_tables(groups)[0].markdown()
     assert f"seed 0 {status}" in text and "the cause." in text
-    assert "0.99" not in text + tidy_csv(groups)
+    assert "0.99" not in text + results_csv(groups)
 
 
 @pytest.mark.filterwarnings("error")

@@ -7,150 +7,107 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
-from zoo._validation import dump
+from zoo._validation import parse
 from zoo.errors import ZooError
-from zoo.registry.values import split_pattern
-from zoo.report.groups import bucket, is_number, spell
-from zoo.report.labels import brief, model_name
-from zoo.report.marks import Line, draw_baselines, draw_scores, mean_baselines, training_marks
-from zoo.report.sheet import Sheet
-from zoo.report.style import COLOURS, DASHES, GREY, literal, render, save, styles
+from zoo.report.comparisons import against_scored
+from zoo.report.groups import Group, SeedRun, bucket, union
+from zoo.report.labels import brief_name
+from zoo.report.panels import (
+    BEST_STEP,
+    RowLayout,
+    draw_baselines,
+    label_steps,
+    mean_baselines,
+    series,
+)
+from zoo.report.style import COLOURS, DASHES, GREY, Style, literal, render, save
 from zoo.runs.directory import CURVE_FILE, POSITIONS_FILE, RunDirectory
 from zoo.runs.files import write_outputs
+from zoo.runs.result import Result
+from zoo.runs.schema import ByPosition, Record, ScoredSetting, SeedResult
 
-Rows = Sequence[Mapping[str, Any]]
-
-BEST_STEP = {"marker": "*", "markersize": 11, "linestyle": "none", "mec": "0.15", "mew": 0.4}
-_HELD_OUT = {"marker": "o", "markersize": 4, "linestyle": "none", "markerfacecolor": "white"}
-_NAMED_SEEDS = 8
-
-
-def series(rows: Rows, key: str) -> dict[int, float]:
-    """A logged value by step, where there is one."""
-    return {row["step"]: row[key] for row in rows if is_number(row.get(key))}
-
-
-def label_steps(panel: Any) -> None:
-    panel.set_xlabel("step")
-    panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 2.5, 5, 10]))
-    panel.xaxis.set_major_formatter("{x:,.0f}")
+_HELD_OUT: Style = {"marker": "o", "markersize": 4, "linestyle": "none", "mfc": "white"}
 
 
 def save_curves(run: RunDirectory) -> None:
-    """The learning curve, and loss against position where the run recorded that."""
+    """Save the learning curve, and loss against position where the run recorded that."""
     record = run.read()
-    model = model_name(record.model.name, [x.name for x in record.model.layers], bare=True)
-    title = f"{model} on {model_name(record.task.name, ())}\nrecipe {record.recipe.label}"
-    result = dump(record.result)
-    if result["by_position"]:
-        save(_position_curve(result["by_position"], title), run.path / POSITIONS_FILE)
-    figure = learning_curve(result["seeds"], run.read_metrics(), title)
-    save(figure, run.path / CURVE_FILE)
+    title = f"{brief_name(record.model)} on {brief_name(record.task)}\nrecipe {record.recipe.label}"
+    if by_position := list(record.result.by_position.values()):
+        save(_position_curve(by_position, title), run.path / POSITIONS_FILE)
+    save(learning_curve(record.result.seeds, run.read_metrics(), title), run.path / CURVE_FILE)
 
 
-def _position_curve(by_seed: Mapping[str, Any], title: str) -> Figure:
-    sheet, seeds = Sheet(), list(by_seed.values())
-    (axes,) = sheet.row(title)
-    for index, seed in enumerate(seeds):
-        axes.plot(
-            seed["model"], "o-", color=COLOURS[0], markersize=3, label=None if index else "model"
-        )
-    for name, colour, dashes in zip(seeds[0]["baselines"], cycle(COLOURS[1:]), cycle(DASHES[1:])):
-        curve = np.array([seed["baselines"][name] for seed in seeds], float).mean(0)
-        axes.plot(curve, color=colour, linestyle=dashes, label=literal(name))
+def _position_curve(seeds: Sequence[ByPosition], title: str) -> Figure:
+    layout, losses = RowLayout(), np.array([seed.model for seed in seeds], float)
+    (panel,) = layout.add_row(title)
+    panel.plot(losses.T, "o-", color=COLOURS[0], markersize=3, label="model")
+    for name, colour, dashes in zip(seeds[0].baselines, cycle(COLOURS[1:]), cycle(DASHES[1:])):
+        curve = np.array([seed.baselines[name] for seed in seeds], float).mean(0)
+        panel.plot(curve, color=colour, linestyle=dashes, label=literal(name))
     # Least squares spikes where examples just match unknowns; that must not flatten the rest.
-    top = min(axes.get_ylim()[1], 1.6 * max(max(seed["model"]) for seed in seeds))
-    axes.set(xlabel=literal(seeds[0]["label"]), ylabel="held-out loss", ylim=(-0.02 * top, top))
-    return sheet.finish()
+    top = min(panel.get_ylim()[1], 1.6 * np.nanmax(losses))
+    panel.set(xlabel=literal(seeds[0].label), ylabel="held-out loss", ylim=(-0.02 * top, top))
+    return layout.finish()
 
 
-def learning_curve(results: Rows, rows: Rows, title: str) -> Figure:
-    """A colour per seed. A ring is its held-out score, at the step whose weights are reported."""
-    sheet, curves = Sheet(), bucket(rows, lambda row: row["seed"])
-    metrics = ["loss", *["accuracy"] * bool(series(rows, "validation_accuracy"))]
+def learning_curve(
+    results: Sequence[SeedResult], rows: Sequence[Mapping[str, Any]], title: str
+) -> Figure:
+    """A colour for each seed. A ring is its held-out score, at the step of its final weights."""
+    layout, by_seed = RowLayout(), bucket(rows, lambda row: row["seed"])
+    metrics = ["loss", "accuracy"] if series(rows, "validation_accuracy") else ["loss"]
     is_validated = bool(series(rows, "validation_loss"))
-    training = {"alpha": 0.35, "linewidth": 0.9} if is_validated else {}
-    panels = sheet.row(title, len(metrics))
+    faint: Style = {"alpha": 0.35, "linewidth": 0.9} if is_validated else {}
+    panels = layout.add_row(title, len(metrics))
     for index, (result, colour) in enumerate(zip(results, cycle(COLOURS))):
-        own, best = curves.get(result["seed"], []), result.get("best_step")
-        _plot(panels[0], series(own, "loss"), color=colour, **training)
+        own, best = by_seed.get(result.seed, []), result.best_step
+        label = _seed_label(result, metrics) if index < len(COLOURS) else None
+        training = series(own, "loss")
+        panels[0].plot(list(training), list(training.values()), color=colour, **faint)
         for panel, metric in zip(panels, metrics, strict=True):
-            validation = series(own, f"validation_{metric}")
-            label = _outcome(result, metrics) if index < _NAMED_SEEDS else None
-            _plot(panel, validation, color=colour, label=label)
+            validation, score = series(own, f"validation_{metric}"), result.eval.get(metric)
+            panel.plot(list(validation), list(validation.values()), color=colour, label=label)
             if best in validation:
                 panel.plot(best, validation[best], color=colour, zorder=3, **BEST_STEP)
-            if result["status"] == "done" and (score := result["eval"].get(metric)) is not None:
-                step = result["step"] if best is None else best
+            if result.status == "done" and score is not None:
+                step = result.step if best is None else best
                 panel.plot(step, score, color=colour, zorder=4, **_HELD_OUT)
-    key = {"training batches": training, "held out": _HELD_OUT}
     if is_validated:
-        key = {"validation": {}} | key
-    if any(result.get("best_step") is not None for result in results):
-        key["best step"] = BEST_STEP
-    for label, style in key.items():
-        panels[0].plot([], [], color=GREY, label=label, **style)
+        panels[0].plot([], [], color=GREY, label="validation")
+    panels[0].plot([], [], color=GREY, label="training batches", **faint)
+    panels[0].plot([], [], color=GREY, label="held out", **_HELD_OUT)
+    if any(result.best_step is not None for result in results):
+        panels[0].plot([], [], color=GREY, label="best step", **BEST_STEP)
     for panel, metric in zip(panels, metrics, strict=True):
-        draw_baselines(panel, baselines_of(results, metric, metrics), metric)
+        draw_baselines(panel, mean_baselines(results, metric, name_metric=len(metrics) > 1), metric)
         panel.set_ylabel(metric)
         label_steps(panel)
-    return sheet.finish()
+    return layout.finish()
 
 
-def baselines_of(results: Rows, metric: str, shown: Sequence[str]) -> dict[str, float]:
-    """Panels share a legend, so where they show several metrics a baseline names its own."""
-    suffix = f" {metric}" * (len(set(shown)) > 1)
-    return {name + suffix: value for name, value in mean_baselines(results, metric).items()}
+def _seed_label(result: SeedResult, metrics: Sequence[str]) -> str:
+    if result.status != "done":
+        return f"seed {result.seed}: {result.status} at step {result.step}"
+    scores = (f"{x} {result.eval[x]:.4g}" for x in metrics if result.eval.get(x) is not None)
+    return f"seed {result.seed}: {', '.join(scores)}"
 
 
-def _plot(panel: Any, values: Mapping[int, float], **style: Any) -> None:
-    panel.plot(list(values), list(values.values()), **style)
-
-
-def _outcome(result: Mapping[str, Any], metrics: Sequence[str]) -> str:
-    if result["status"] != "done":
-        return f"seed {result['seed']}: {result['status']} at step {result['step']}"
-    scores = (f"{m} {score:.4g}" for m in metrics if (score := result["eval"].get(m)) is not None)
-    return f"seed {result['seed']}: {', '.join(scores)}"
-
-
-def save_scored_curve(result: dict[str, Any], path: Path) -> None:
-    """Draw one run's score against each task option that varies.
-
-    Args:
-        result: What `zoo eval --json` prints, with the training setting as `trained_at`.
-        path: A `.png`, `.pdf` or `.svg` file.
-    """
-    if path.suffix.lower() not in (".png", ".pdf", ".svg"):
+def save_scored_curve(result: Result, path: Path) -> None:
+    """Save the `scored_curve` of what `zoo.evaluate` returned, as a PNG, PDF or SVG file."""
+    kind = path.suffix[1:].lower()
+    if kind not in ("png", "pdf", "svg"):
         raise ZooError(f"cannot draw to {path}. Give an --out that ends in .png, .pdf or .svg.")
-    write_outputs(path.parent, {path.name: render(scored_curve(result), path.suffix[1:].lower())})
+    scored = parse(list[ScoredSetting], result.curve)
+    figure = scored_curve(RunDirectory(result.run_dir).read(), scored)
+    write_outputs(path.parent, {path.name: render(figure, kind)})
 
 
-def scored_curve(result: Mapping[str, Any]) -> Figure:
-    """A panel per option that varies, and in it a line per value of the others."""
-    sheet, trained_at = Sheet(), result.get("trained_at") or {}
-    points = [
-        (trained_at | point["options"], [s for s in point["seeds"] if s["status"] == "done"])
-        for point in result["curve"]
-    ]
-    names = list(dict.fromkeys(name for point in result["curve"] for name in point["options"]))
-    varied = [name for name in names if len({repr(at.get(name)) for at, _ in points}) > 1]
-    accuracies = (seed["eval"].get("accuracy") for _, seeds in points for seed in seeds)
-    metric = "accuracy" if any(value is not None for value in accuracies) else "loss"
-    layers = split_pattern(result["pattern"]) if result.get("pattern") else ()
-    model = model_name(result["model"], layers, bare=True)
-    for x in varied or names[:1]:
-        fixed = {name: brief(points[0][0].get(name)) for name in names if name not in (*varied, x)}
-        (panel,) = sheet.row(f"{model} on {model_name(result['task'], ())} {spell(fixed)}".strip())
-        others = [name for name in varied if name != x]
-        contexts = bucket(points, lambda p, names=others: spell({k: p[0].get(k) for k in names}))
-        lines = [
-            Line(context or model, style, [(at.get(x), seeds) for at, seeds in own], context)
-            for (context, own), style in zip(contexts.items(), styles([*contexts]), strict=True)
-        ]
-        marked = training_marks(x, [trained_at[x]] if x in trained_at else [])
-        draw_scores(panel, lines, metric, of_task=True, marked=marked)
-        panel.set_xlabel(literal(x))
-    return sheet.finish()
+def scored_curve(record: Record, scored: Sequence[ScoredSetting]) -> Figure:
+    """A run's score against each task option that varies, with a line for each other value."""
+    trained = Group(record, [SeedRun.of(Path(), result) for result in record.result.seeds])
+    groups = [trained.scored_under([setting]) for setting in scored]
+    options = union(setting.options for setting in scored)
+    varied = [x for x in options if len({repr(group.scored_option(x)) for group in groups}) > 1]
+    return against_scored(groups, varied or options[:1])

@@ -7,78 +7,82 @@ from pathlib import Path
 from typing import Any
 
 from zoo.report.collect import collect
-from zoo.report.groups import Group, Trial
+from zoo.report.groups import Group, SeedRun, union
 
-_MEASURED = ("predictor", "split", "metric", "value", "stderr")
+_SCORE_COLUMNS = ("predictor", "split", "metric", "value", "stderr")
 
 
 def results(folder: str | Path) -> list[dict[str, Any]]:
-    """The rows of `results.csv` for the runs in or under a folder, ready for `pandas.DataFrame`.
+    """Read the scores of stored runs as the rows of `results.csv`, without writing anything.
 
-    There is a row per seed, predictor, split and metric. Every row has the same keys, with `None`
-    where one does not apply. Nothing is written.
+    Example:
+        ```python
+        frame = pandas.DataFrame(zoo.results("runs/sweep"))
+        frame.query("predictor == 'model' and split == 'eval' and metric == 'loss'")
+        ```
 
     Args:
         folder: A sweep, a run, or any folder with runs under it.
+
+    Returns:
+        A row for each seed, predictor (the model or a baseline), split and metric. Every row has
+        the same keys, with `None` where one does not apply.
     """
-    return tidy_rows(collect(Path(folder).expanduser()))
+    return _rows(collect(Path(folder).expanduser()))
 
 
-def tidy_rows(groups: Sequence[Group]) -> list[dict[str, Any]]:
-    """A seed without scores has one row without."""
-    settings = dict.fromkeys(name for group in groups for name in group.settings)
-    scored = dict.fromkeys(name for group in groups for name in group.scored_at)
-    rows = []
-    for group in groups:
-        for trial in group.trials:
-            row = _facts(group, trial)
-            row |= {
-                f"model.{name}" if name in row or name in _MEASURED else name: value
-                for name, value in zip(settings, map(group.settings.get, settings), strict=True)
-            }
-            row |= {f"scored.{name}": group.scored_option(name) for name in scored}
-            rows += [row | dict(zip(_MEASURED, score, strict=True)) for score in _scores(trial)]
-    return rows
-
-
-def _facts(group: Group, trial: Trial) -> dict[str, Any]:
-    return {
-        "run_dir": trial.run_dir.name,
-        "model": group.model,
-        "task": group.task,
-        "parameters": group.parameters,
-        "seed": trial.seed,
-        "status": trial.status,
-        "note": trial.note,
-        "chosen_rate": group.chosen,
-        "at_edge": group.at_edge,
-        "task_name": group.task_name,
-        "measured_state_size": group.state_size,
-        "step": trial.result.get("step"),
-        "best_step": trial.result.get("best_step"),
-        "repeated": trial.repeated,
-    }
-
-
-def _scores(trial: Trial) -> Iterator[tuple[Any, ...]]:
-    if trial.status != "done":
-        yield "model", "eval", "loss", None, None
-        return
-    sources = [("model", split, trial.result[split]) for split in ("eval", "validation")]
-    sources += [(name, "eval", scores) for name, scores in trial.result["baselines"].items()]
-    for predictor, split, scores in sources:
-        for metric in (name for name in scores if not name.endswith("_stderr")):
-            yield predictor, split, metric, scores[metric], scores.get(f"{metric}_stderr")
-
-
-def tidy_csv(groups: Sequence[Group]) -> str:
-    rows, text = tidy_rows(groups), io.StringIO()
-    lines = [*(row.keys() for row in rows[:1]), *(row.values() for row in rows)]
-    csv.writer(text).writerows(map(_inert, line) for line in lines)
+def results_csv(groups: Sequence[Group]) -> str:
+    """The text of `results.csv`."""
+    rows, text = _rows(groups), io.StringIO()
+    for line in (rows[0].keys(), *(row.values() for row in rows)):
+        csv.writer(text).writerow(map(_quote_formula, line))
     return text.getvalue()
 
 
-def _inert(cell: Any) -> Any:
+def _rows(groups: Sequence[Group]) -> list[dict[str, Any]]:
+    settings = union(group.settings for group in groups)
+    scored = union(group.scored_at for group in groups)
+    rows = []
+    for group in groups:
+        for run in group.seeds:
+            row = {
+                "run_dir": run.run_dir.name,
+                "model": group.model,
+                "task": group.task,
+                "parameters": group.parameters,
+                "seed": run.seed,
+                "status": run.status,
+                "note": run.note,
+                "chosen_rate": group.chosen,
+                "at_edge": group.at_edge,
+                "task_name": group.task_name,
+                "measured_state_size": group.state_size,
+                "step": run.result and run.result.step,
+                "best_step": run.result and run.result.best_step,
+                "repeated": run.result and run.result.repeated,
+            }
+            for name in settings:
+                column = f"model.{name}" if name in row or name in _SCORE_COLUMNS else name
+                row[column] = group.settings.get(name)
+            row |= {f"scored.{name}": group.scored_option(name) for name in scored}
+            rows += [row | dict(zip(_SCORE_COLUMNS, score, strict=True)) for score in _scores(run)]
+    return rows
+
+
+def _scores(run: SeedRun) -> Iterator[tuple[Any, ...]]:
+    """The score columns of a seed's rows. A seed without scores has one row without a value."""
+    if run.status != "done" or not run.result:
+        yield "model", "eval", "loss", None, None
+        return
+    sources = [("model", "eval", run.result.eval), ("model", "validation", run.result.validation)]
+    sources += [(name, "eval", scores) for name, scores in run.result.baselines.items()]
+    for predictor, split, scores in sources:
+        for metric, value in scores.items():
+            if not metric.endswith("_stderr"):
+                yield predictor, split, metric, value, scores.get(f"{metric}_stderr")
+
+
+def _quote_formula(cell: Any) -> Any:
     """A spreadsheet runs text that starts like a formula, unless a quote comes first."""
     is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if is_formula else cell

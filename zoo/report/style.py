@@ -23,7 +23,7 @@ GREY = "0.35"
 Style = dict[str, Any]
 
 
-def styles(families: Sequence[Hashable]) -> list[Style]:
+def line_styles(families: Sequence[Hashable]) -> list[Style]:
     """A look for each curve. While they last, a family has a colour and its members a dash each."""
     sizes, seen, found = Counter(families), Counter[Hashable](), []
     order = {family: index for index, family in enumerate(sizes)}
@@ -82,11 +82,11 @@ def new_figure(
     figure.suptitle(literal(title), fontsize=10, wrap=True)
     axes = list(figure.subplots(rows, columns, squeeze=False).flat)
     for panel in axes:
-        dress(panel)
+        style_panel(panel)
     return figure, axes
 
 
-def dress(panel: Any) -> None:
+def style_panel(panel: Any) -> None:
     panel.spines[["top", "right"]].set_visible(False)
     panel.grid(color="0.92")
     panel.set_axisbelow(True)
