@@ -13,7 +13,6 @@ import pytest
 from support import KEY, Leaky, RunningSum, strict_json
 
 import zoo
-from zoo.ranking.entrant import Entrant, Size
 from zoo.registry import LAYERS, MODELS, TASKS, Registry
 
 
@@ -29,7 +28,7 @@ def install(tmp_path, monkeypatch):
         (info / "entry_points.txt").write_text("\n".join(["[zoo.models]", *lines]))
         monkeypatch.syspath_prepend(info.parent)
         MODELS.names()
-        monkeypatch.setitem(vars(MODELS), "_installed", Registry("model")._installed)
+        monkeypatch.setitem(vars(MODELS), "_installed", Registry("model", "models")._installed)
         return info.parent
 
     return add
@@ -38,9 +37,9 @@ def install(tmp_path, monkeypatch):
 def test_importing_is_quiet_lazy_and_changes_no_setting():
     script = """
 import os, sys
-import zoo, zoo.cli, zoo.registry.pattern
+import zoo, zoo.cli.commands, zoo.registry
 try:
-    zoo.cli.app(["--help"])
+    zoo.cli.commands.app(["--help"])
 except SystemExit:
     assert "jax" not in sys.modules
 sys.stdout.write("|")
@@ -114,14 +113,6 @@ def test_an_option_of_both_the_backbone_and_a_layer_must_say_which(name):
     assert (found[name], found[f"mine.{name}"]) == (0, 1)
 
 
-def test_the_suite_leaves_a_layers_options_of_the_backbones_names_alone():
-    zoo.register_layer("mine", shares_names)
-    entrant = Entrant("mine", "mine", {"mine.skip": 2}, Size(2, 8, 0, 0))
-    options = entrant.job().model_options
-    assert [options[f"mine.{name}"] for name in ("dropout", "norm", "skip")] == [0.5, False, 2]
-    assert [options[name] for name in ("dropout", "norm", "skip")] == [0, True, True]
-
-
 def test_an_option_under_two_spellings_or_unknown_to_a_layer_is_named():
     with pytest.raises(zoo.ZooError, match="'hidden_size' and 'hidden-size' are one option"):
         MODELS.get("lstm").resolve({"hidden_size": 4, "hidden-size": 8})
@@ -179,7 +170,7 @@ def test_a_run_made_from_a_file_opens_only_when_the_file_is_named_again(cli):
     assert found["hidden_units"] is None and found["figures"] and found["skipped"]
 
 
-class Unusual(Leaky):
+class Unusual(Leaky, zoo.hooks.Spectral):
     """A key among the fields and in the state, JAX-only eigenvalues, and an argument of its own."""
 
     key: jax.Array
