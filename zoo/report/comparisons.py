@@ -89,11 +89,6 @@ class _Curve:
     groups: Sequence[Group]
     options: Options
 
-    @property
-    def task_options(self) -> str:
-        own = {name: value for name, value in self.options.items() if name.startswith(TASK)}
-        return spell({name.removeprefix(TASK): brief(value) for name, value in own.items()})
-
 
 def _curves(groups: Iterable[Group], along: Iterable[str] = ()) -> list[_Curve]:
     """Join the groups that differ only in these settings and in their learning rate."""
@@ -111,13 +106,19 @@ def _lines(curves: Sequence[_Curve], x: Callable[[Group], Any]) -> tuple[list[Li
     firsts = [curve.groups[0] for curve in curves]
     models, options = [group.record.model for group in firsts], [c.options for c in curves]
     labels, shared = distinct_labels(models, options)
+    varied = [
+        name
+        for name in union(options)
+        if name.startswith(TASK) and any(own.get(name) != options[0].get(name) for own in options)
+    ]
     lines, styles = [], line_styles([group.name for group in firsts])
     for curve, label, style in zip(curves, labels, styles, strict=True):
         runs = (run for group in curve.groups for run in group.seeds)
         if lost := len({(run.run_dir, run.seed) for run in runs if run.status != "done"}):
             label += f" ({lost} {'seed' if lost == 1 else 'seeds'} lost)"
         points = [(x(group), group.results) for group in curve.groups]
-        lines.append(Line(label, style, points, curve.task_options))
+        task = {k.removeprefix(TASK): brief(curve.options.get(k)) for k in varied}
+        lines.append(Line(label, style, points, spell(task)))
     groups = [group for curve in curves for group in curve.groups]
     title = brief_name(groups[0].record.task)
     if groups[0].scored_at and len(by_task(groups)) == 1:
