@@ -81,7 +81,7 @@ def learning_curve(
     if any(result.best_step is not None for result in results):
         panels[0].plot([], [], color=GREY, label="best step", **BEST_STEP)
     for panel, metric in zip(panels, metrics, strict=True):
-        draw_baselines(panel, mean_baselines(results, metric, name_metric=len(metrics) > 1), metric)
+        draw_baselines(panel, mean_baselines(results, metric), metric, name_metric=len(metrics) > 1)
         panel.set_ylabel(metric)
         label_steps(panel)
     return layout.finish()

@@ -133,10 +133,15 @@ class Group:
         known = self.trained.problems if self.trained else []
         return [problem for problem in self.problems if problem not in known]
 
-    def values(self, metric: str) -> list[float]:
-        """Each seed's held-out score."""
-        scores = (result.eval.get(metric) for result in self.results)
-        return [score for score in scores if score is not None]
+    def values(self, metric: str, minus: str | None = None) -> list[float]:
+        """Each seed's held-out score, less that of the baseline `minus`."""
+        scores = []
+        for result in self.results:
+            own = result.eval.get(metric)
+            other = result.baselines.get(minus, {}).get(metric) if minus else 0
+            if own is not None and other is not None:
+                scores.append(own - other)
+        return scores
 
     def scored_option(self, name: str) -> Any:
         """The value that a task option had when these scores were taken."""
@@ -155,8 +160,8 @@ class Group:
                 seeds.append(run)
             elif run.seed in found:
                 result, own = found[run.seed]
-                more = {"analysis": run.analysis, "by_position": own.by_position.get(run.seed)}
-                seeds.append(SeedRun.of(run.run_dir, result, **more))
+                by_position = own.by_position.get(run.seed)
+                seeds.append(SeedRun.of(run.run_dir, result, by_position=by_position))
             else:
                 note = "is not scored at this setting"
                 seeds.append(SeedRun(run.run_dir, run.seed, "unfinished", note))

@@ -43,6 +43,10 @@ def brief_name(component: Component, folders: int = 0, *, backbone: bool = False
     return f"{name}({pattern})" if backbone else pattern
 
 
+def common_options(options: Sequence[Options]) -> dict[str, Any]:
+    return {k: v for k, v in options[0].items() if all((k, v) in own.items() for own in options)}
+
+
 def distinct_labels(
     models: Sequence[Component], options: Sequence[Options]
 ) -> tuple[list[str], str]:
@@ -61,8 +65,7 @@ def _labels(
 ) -> tuple[list[str], str]:
     backbone = len({model.name for model in models}) > 1
     names = [brief_name(model, folders, backbone=backbone) for model in models]
-    common = {k: v for k, v in options[0].items() if all((k, v) in own.items() for own in options)}
-    taken = {name for own in options for name in own}
+    common, taken = common_options(options), {name for own in options for name in own}
 
     def words(settings: Options) -> str:
         short = {}

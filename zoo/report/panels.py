@@ -1,6 +1,6 @@
 """The parts of a report's figures: their layout, lines through scores, baselines and scales."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle, pairwise
 from statistics import fmean
@@ -14,8 +14,8 @@ from matplotlib.legend import Legend
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 from matplotlib.transforms import Bbox, BboxTransformFrom, ScaledTranslation
 
-from zoo.report.groups import baseline_scores, bucket, is_number
-from zoo.report.labels import brief
+from zoo.report.groups import Group, baseline_scores, bucket, is_number
+from zoo.report.labels import TASK, brief
 from zoo.report.style import DASHES, GREY, Style, is_sparse, literal, style_panel
 from zoo.runs.schema import SeedResult
 
@@ -116,77 +116,74 @@ class RowLayout:
 
 
 @dataclass(frozen=True)
-class Line:
-    """A line of a panel: at each of its x values, the results of the seeds that have a score."""
+class XAxis:
+    """What scores are plotted against: a setting, or a measured size."""
 
+    name: str
+    label: str
+    value: Callable[[Group], Any]
+    is_size: bool = False
+
+
+@dataclass(frozen=True)
+class Line:
+    """The groups that one line joins."""
+
+    groups: Sequence[Group]
     label: str
     style: Style
-    points: Sequence[tuple[Any, Sequence[SeedResult]]]
     task_options: str
-    """Those that hold along it, as text. Lines that share them share their baselines."""
+    """Those that tell it from other lines, as text. Lines that share them share their baselines."""
 
 
 def draw_scores(
     panel: Axes,
     lines: Sequence[Line],
+    x: XAxis,
     metric: str,
     *,
     minus: str | None = None,
-    along_task: bool = False,
-    tick_each: bool = True,
     marks: Sequence[Any] = (),
     marks_label: str = "",
 ) -> None:
-    """Draw each line's mean over seeds, with the seeds and the baselines.
-
-    Args:
-        panel: Where to draw.
-        lines: What to draw.
-        metric: The held-out score on the y axis.
-        minus: A baseline to subtract.
-        along_task: Whether the x axis is an option of the task, so that baselines change along it.
-        tick_each: Whether the x values are round enough to be the ticks.
-        marks: The x values that get a grey band.
-        marks_label: What the legend calls those.
-    """
-    values = [x for line in lines for x, _ in line.points] + list(marks)
+    """Draw each line's mean over seeds, the seeds, the baselines, and a band at each of `marks`."""
+    groups = [group for line in lines for group in line.groups]
+    values = [*map(x.value, groups), *marks]
     is_numeric = all(map(is_number, values))
-    positions = _numeric_x(panel, values, tick_each) if is_numeric else _named_x(panel, values)
+    positions = _numeric_x(panel, values, x.is_size) if is_numeric else _named_x(panel, values)
+    x_of = {group: positions[repr(x.value(group))] for group in groups}
     for line in lines:
-        points = sorted((positions[repr(x)], _scores(own, metric, minus)) for x, own in line.points)
-        xs, seeds = [x for x, ys in points if ys], [ys for _, ys in points if ys]
-        style = line.style if is_numeric else line.style | {"linestyle": "none"}
-        panel.plot(xs, list(map(fmean, seeds)), label=literal(line.label, LABEL_WIDTH), **style)
-        dots = [(x, y) for x, ys in points if len(ys) > 1 for y in ys]
-        faint: Style = {"color": style["color"], "zorder": 1.9}
-        if dots and is_sparse(lines):
-            panel.plot(*zip(*dots, strict=True), ".", alpha=0.4, markersize=4, **faint)
-        elif dots:
-            low, high = list(map(min, seeds)), list(map(max, seeds))
-            panel.vlines(xs, low, high, alpha=0.3, linewidth=0.8, **faint)
+        points = sorted((x_of[group], group.values(metric, minus)) for group in line.groups)
+        _draw_means(panel, line, points, joined=is_numeric, dots=is_sparse(lines))
     if minus:
         panel.set_yscale("symlog", linthresh=1e-4)
-        panel.set_ylabel(literal(f"held-out {metric} minus {minus}"))
+        metric += f" minus {minus}"
     else:
-        draw_baselines(panel, _baselines(lines, metric, positions if along_task else {}), metric)
-        panel.set_ylabel(literal(f"held-out {metric}"))
-    for x in {positions[repr(mark)] for mark in marks}:
-        draw_band(panel, x, marks_label)
+        baselines_vary = x.name.startswith(TASK) and len(positions) > 1
+        draw_baselines(panel, line_baselines(lines, metric, x_of if baselines_vary else {}), metric)
+    panel.set(xlabel=literal(x.label), ylabel=literal(f"held-out {metric}"))
+    for position in {positions[repr(mark)] for mark in marks}:
+        draw_band(panel, position, marks_label)
+
+
+def _draw_means(
+    panel: Axes, line: Line, points: list[tuple[float, list[float]]], *, joined: bool, dots: bool
+) -> None:
+    """With a dot for each seed, or else a bar from the lowest to the highest."""
+    xs, seeds = [x for x, ys in points if ys], [ys for _, ys in points if ys]
+    style: Style = line.style if joined else line.style | {"linestyle": "none"}
+    panel.plot(xs, list(map(fmean, seeds)), label=line.label, **style)
+    faint: Style = {"color": style["color"], "zorder": 1.9}
+    if dots:
+        spread = [(x, y) for x, ys in points if len(ys) > 1 for y in ys]
+        panel.plot(*zip(*spread, strict=True), marker=".", ms=4, ls="none", alpha=0.4, **faint)
+    else:
+        panel.vlines(xs, list(map(min, seeds)), list(map(max, seeds)), lw=0.8, alpha=0.3, **faint)
 
 
 def draw_band(panel: Axes, x: float, label: str) -> None:
     """Mark an x value. The band is broad and pale, so that no one takes it for a curve."""
     panel.axvline(x, color="0.85", linewidth=5, zorder=1, label=literal(label, LABEL_WIDTH))
-
-
-def _scores(results: Sequence[SeedResult], metric: str, minus: str | None) -> list[float]:
-    scores = []
-    for result in results:
-        own = result.eval.get(metric)
-        other = result.baselines.get(minus, {}).get(metric) if minus else 0
-        if own is not None and other is not None:
-            scores.append(own - other)
-    return scores
 
 
 def _named_x(panel: Axes, values: Sequence[Any]) -> dict[str, float]:
@@ -201,15 +198,16 @@ def _named_x(panel: Axes, values: Sequence[Any]) -> dict[str, float]:
     return {key: index for index, key in enumerate(distinct)}
 
 
-def _numeric_x(panel: Axes, values: Sequence[float], tick_each: bool) -> dict[str, float]:
+def _numeric_x(panel: Axes, values: Sequence[float], is_size: bool) -> dict[str, float]:
+    """Give each value of a setting a tick, if there is room. Sizes are not round enough for it."""
     ticks = sorted(set(values))
-    if ticks[0] > 0 and (ticks[-1] >= 8 * ticks[0] or not tick_each):
+    if ticks[0] > 0 and (ticks[-1] >= 8 * ticks[0] or is_size):
         panel.set_xscale("log")
         _tick_log(panel.xaxis, ticks[-1] / ticks[0])
     labels, scaled = list(map(_number, ticks)), panel.xaxis.get_transform().transform(ticks)
     # About 50 digits fit along a panel.
     label_width = (max(map(len, labels)) + 1) / 50 * (scaled[-1] - scaled[0])
-    if len(ticks) == 1 or (tick_each and min(scaled[1:] - scaled[:-1]) > label_width):
+    if len(ticks) == 1 or (not is_size and min(scaled[1:] - scaled[:-1]) > label_width):
         panel.set_xticks(ticks, labels)
     return {repr(value): value for value in values}
 
@@ -226,41 +224,40 @@ def _tick_log(axis: Axis, ratio: float) -> None:
     axis.set_minor_locator(NullLocator())
 
 
-def mean_baselines(
-    results: Iterable[SeedResult], metric: str, *, name_metric: bool = False
-) -> dict[str, float]:
-    """Each baseline's mean over seeds. `name_metric` is for a legend that several metrics share."""
-    suffix = f" {metric}" if name_metric else ""
-    return {name + suffix: fmean(own) for name, own in baseline_scores(results, metric).items()}
+def mean_baselines(results: Iterable[SeedResult], metric: str) -> dict[str, float]:
+    return {name: fmean(scores) for name, scores in baseline_scores(results, metric).items()}
 
 
-def _baselines(
-    lines: Sequence[Line], metric: str, positions: Mapping[str, float]
+def line_baselines(
+    lines: Sequence[Line], metric: str, x_of: Mapping[Group, float]
 ) -> dict[str, Baseline]:
     """Apart for each setting of the task, and none if they could then not be told apart.
 
-    Without the `positions` of several x values, each baseline is one level.
+    A baseline is a curve through the groups' positions `x_of`, or a level if that is empty.
     """
-    settings, found = bucket(lines, lambda line: line.task_options), {}
+    settings, curves = bucket(lines, lambda line: line.task_options), {}
     for options, own in settings.items():
-        points = [point for line in own for point in line.points]
-        curves: dict[str, list[tuple[float, float]]] = {}
-        for x, here in bucket(points, lambda point: positions.get(repr(point[0]), 0.0)).items():
-            results = (result for _, seeds in here for result in seeds)
+        groups = (group for line in own for group in line.groups)
+        for x, here in bucket(groups, x_of.get).items():
+            results = (result for group in here for result in group.results)
             for name, value in mean_baselines(results, metric).items():
-                curves.setdefault(name, []).append((x, value))
-        for name, curve in curves.items():
-            label = f"{name} {options}" if len(settings) > 1 else name
-            found[label] = sorted(curve) if len(positions) > 1 else curve[0][1]
-    return found if len(settings) == 1 or len(found) < len(DASHES) else {}
+                curves.setdefault(f"{name} {options}".strip(), []).append((x, value))
+    if len(settings) > 1 and len(curves) >= len(DASHES):
+        return {}
+    return {name: sorted(curve) if x_of else curve[0][1] for name, curve in curves.items()}
 
 
 def draw_baselines(
-    panel: Axes, baselines: Mapping[str, Baseline], metric: str, *, vertical: bool = False
+    panel: Axes,
+    baselines: Mapping[str, Baseline],
+    metric: str,
+    *,
+    vertical: bool = False,
+    name_metric: bool = False,
 ) -> None:
     """Draw grey lines, and scale the metric's axis. A loss far below the data is only named.
 
-    If `vertical`, the metric runs along the x axis.
+    If `vertical`, the metric is on the x axis. `name_metric` is for a legend that metrics share.
     """
     low, high = panel.dataLim.intervalx if vertical else panel.dataLim.intervaly
     is_positive_loss = metric == "loss" and 0 < low <= high
@@ -269,6 +266,7 @@ def draw_baselines(
         style: Style = {"color": GREY, "linestyle": dashes, "linewidth": 1, "zorder": 1.8}
         is_level = isinstance(baseline, int | float)
         xs, values = ((), (baseline,)) if is_level else zip(*baseline, strict=True)
+        name = f"{name} {metric}" if name_metric else name
         label = literal(f"{name}: {baseline:.4g}" if is_level else name, LABEL_WIDTH)
         if is_positive_loss and max(values) <= low / 30:
             panel.plot([], [], " ", label=f"{label} (off the scale)")

@@ -4,7 +4,9 @@ import html
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import fmean
+
+import numpy as np
 
 from zoo.report.groups import (
     Group,
@@ -117,7 +119,7 @@ def _baselines(groups: Sequence[Group], metric: str) -> dict[str, list[float]]:
 
 def _mean_and_sd(values: Sequence[float]) -> str:
     if len(values) > 1:
-        return f"{fmean(values):.4g} ± {stdev(values):.2g}"
+        return f"{fmean(values):.4g} ± {np.std(values, ddof=1):.2g}"
     return f"{values[0]:.4g}" if values else "–"
 
 
