@@ -1,11 +1,7 @@
-import pkgutil
-import tomllib
-from pathlib import Path
-
 import jax
 import numpy as np
 import pytest
-from zoo_mingru import MinimalLayer
+from zoo_mingru import MinGRULayer, MinLSTMLayer
 
 import zoo
 
@@ -16,10 +12,10 @@ def test_is_found_by_name_and_keeps_the_contract(name):
     zoo.testing.check_model(name, hidden_size=8, layers=1)
 
 
-@pytest.mark.parametrize("gates", [1, 2])
-def test_matches_the_equations(gates):
+@pytest.mark.parametrize("kind", [MinGRULayer, MinLSTMLayer])
+def test_matches_the_equations(kind):
     rng = np.random.default_rng(0)
-    layer = MinimalLayer(4, gates, key=jax.random.key(0))
+    layer = kind(4, key=jax.random.key(0))
     layer = jax.tree.map(lambda w: rng.normal(size=w.shape).astype(np.float32), layer)
     xs, h, expected = rng.normal(size=(9, 4)), np.zeros(4), []
     for x in xs:
@@ -32,8 +28,6 @@ def test_matches_the_equations(gates):
 
 @pytest.mark.parametrize(("name", "gates"), [("mingru", 1), ("minlstm", 2)])
 def test_declares_a_layer_of_the_same_name(name, gates):
-    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
-    factory = pkgutil.resolve_name(project["entry-points"]["zoo.layers"][name])
-    layer = factory(4, key=jax.random.key(0))
-    assert len(layer.gates) == gates and factory.__doc__
+    layer = zoo.create_layer(name, 4, key=jax.random.key(0))
+    assert len(layer.gates) == gates and type(layer).__doc__
     assert jax.eval_shape(lambda xs: layer(xs), np.ones((3, 4), np.float32)).shape == (3, 4)
