@@ -27,7 +27,7 @@ class OneHotRecall(MultiQueryRecall):
 
 def recall() -> Iterator[Row]:
     task, one_hot = (zoo.create_task(kind, key=KEY, **SETTING) for kind in ("mqar", OneHotRecall))
-    model = zoo.create_model("stack", 8192, 8192, key=KEY, pattern="deltanet", tie=True)
+    model = zoo.create_model("deltanet", task.in_size, task.out_size, key=KEY, tie=True)
     contenders = with_and_without_kernels(lambda name: compiled_step(name, model, task, STAGE, 4))
     with zoo.ops.kernels("reference"):
         name = "zoo without kernels, on one-hot vectors"

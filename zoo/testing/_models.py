@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import safetensors.numpy
 from jaxtyping import ArrayLike, Bool, Float
 
 from zoo.hooks import Caching, parts
@@ -234,7 +235,8 @@ class ModelChecks:
         return None
 
     def save_and_load(self) -> str | None:
-        checkpoint = Checkpoint.of({"model": self.model}, {})
+        saved = Checkpoint.of({"model": self.model}, {}).to_bytes()
+        checkpoint = Checkpoint(safetensors.numpy.load(saved), {})
         loaded = checkpoint.restore("model", shapes_of(self.build_again, seed=1))
         if differ_anywhere(self.run(self.model, self.short), self.run(loaded, self.short), 1e-6):
             return (
