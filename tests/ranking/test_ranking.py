@@ -1,4 +1,4 @@
-"""`zoo rank`: its decisions on made-up trials, and the whole command on a tiny suite."""
+"""`zoo rank`: its decisions on made-up scores, and the whole command on a tiny suite."""
 
 import json
 import re
@@ -8,15 +8,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import strict_json
+from support import Leaky, strict_json
 
 import zoo
-from zoo.ranking import references, suite
-from zoo.ranking.entrant import Entrant, Size
-from zoo.ranking.scores import SkillResult
-from zoo.ranking.training import Course
-from zoo.ranking.trials import Trial
-from zoo.ranking.words import describe
+from zoo._validation import dump, parse
+from zoo.ranking import leaderboard, suite
+from zoo.ranking.__main__ import make_row
+from zoo.ranking.candidate import Candidate, Size
+from zoo.ranking.results import SkillResult, describe
+from zoo.ranking.training import RunScores, SkillRuns
 
 RECALL, *_, PARITY, _ = suite.SKILLS
 
@@ -49,37 +49,44 @@ def write_layer(output="ys"):
 
 
 def result(*seeds, **changes):
-    grades = {"3 pairs": seeds, "12 pairs": seeds}
-    return replace(
-        SkillResult(0.01, {"0.01": 0.5}, {"0.01": [0.5]}, grades, seeds, [], 0), **changes
+    made_up = SkillResult(
+        lr=0.01,
+        validation={0.01: 0.5},
+        validation_by_seed={0.01: [0.5]},
+        scores={"3 pairs": seeds, "12 pairs": seeds},
+        in_distribution=seeds,
+        improving=[],
+        diverged=0,
     )
+    return replace(made_up, **changes)
 
 
-def completed(skill, trial_of, quick=False):
-    course = Course(skill, quick, 0, trials := {})
-    while new := [run for run in course.wanted() if run not in trials]:
-        trials |= {run: trial_of(run) for run in new}
-    return course.result(), trials
+def completed(skill, scores_of, quick=False):
+    scores = {}
+    runs = SkillRuns(skill, quick, 0, scores)
+    for requested in runs.rounds():
+        scores |= {run: scores_of(run) for run in requested if run not in scores}
+    return runs.result(), scores
 
 
 def finished(score_at, quick=False):
-    """A course in which each rate has the same validation score on all seeds, `None` if lost."""
+    """Recall, with one validation score for each learning rate, or `None` where it diverges."""
 
-    def trial_of(run):
-        score, held_out = score_at(run.lr), {run.lesson.grades[0].label: run.seed / 10}
-        return Trial(Path(), held_out, 0, score or 0, diverged=score is None)
+    def scores_of(run):
+        score, held_out = score_at(run.lr), {run.task.difficulties[0].label: run.seed / 10}
+        return RunScores(held_out, validation=score or 0, diverged=score is None)
 
-    return completed(RECALL, trial_of, quick)
+    return completed(RECALL, scores_of, quick)
 
 
 def all_or_nothing(solves):
-    """A course of parity in which a run either solves it or fails."""
+    """Parity, where a run either solves it or fails."""
 
-    def trial_of(run):
+    def scores_of(run):
         score = float(solves(run))
-        return Trial(Path(), {grade.label: score for grade in run.lesson.grades}, score, score)
+        return RunScores({x.label: score for x in run.task.difficulties}, score, score)
 
-    return completed(PARITY, trial_of)
+    return completed(PARITY, scores_of)
 
 
 @pytest.mark.parametrize(
@@ -92,11 +99,11 @@ def all_or_nothing(solves):
         (lambda lr: 0.5 if lr < 0.002 else None, "0.001 0.003 0.01 0.03", 0.001, True),
     ],
 )
-def test_the_rate_is_chosen_on_validation_and_the_search_widens(score_at, tried, best, at_edge):
-    found, trials = finished(score_at)
-    assert (" ".join(found.rates), found.lr, found.at_edge) == (tried, best, at_edge)
+def test_the_lr_is_chosen_on_validation_and_the_search_widens(score_at, tried, best, at_edge):
+    found, runs = finished(score_at)
+    assert (" ".join(map(str, found.validation)), found.lr, found.at_edge) == (tried, best, at_edge)
     assert found.seeds == pytest.approx(np.arange(suite.SEEDS) / 10)
-    assert {run.lr for run in trials if run.seed >= suite.SEARCHING_SEEDS} == {best}
+    assert {run.lr for run in runs if run.seed >= suite.SEARCH_SEEDS} == {best}
 
 
 @pytest.mark.parametrize(
@@ -107,22 +114,22 @@ def test_the_rate_is_chosen_on_validation_and_the_search_widens(score_at, tried,
         ({0.01: range(5), 0.03: [1]}, 0.01, 2),
     ],
 )
-def test_every_seed_searches_where_a_few_leave_the_rate_in_doubt(solving, best, searchers):
-    found, trials = all_or_nothing(lambda run: run.seed in solving.get(run.lr, ()))
+def test_every_seed_searches_again_where_one_stands_out(solving, best, searchers):
+    found, runs = all_or_nothing(lambda run: run.seed in solving.get(run.lr, ()))
     assert (found.lr, found.score) == (best, len(solving[best]) / 5)
-    assert len(trials) == searchers * (len(found.rates) - 1) + 5
-    assert found.searched["0.01"] == [seed in solving[0.01] for seed in range(searchers)]
+    assert len(runs) == searchers * (len(found.validation) - 1) + 5
+    assert found.validation_by_seed[0.01] == [seed in solving[0.01] for seed in range(searchers)]
 
 
-def test_the_search_by_all_keeps_the_rate_that_a_few_chose():
+def test_the_search_by_all_keeps_the_lr_that_a_few_chose():
     scores = {0.01: [0.1, 0.1, 0.5, 0.5, 0.5], 0.03: [0.4, 0.4, 0, 0, 0], 0.1: [1, 1, 1, 1, 0.2]}
     found, _ = all_or_nothing(lambda run: scores.get(run.lr, [0] * 5)[run.seed])
     assert (found.lr, found.score) == (0.1, pytest.approx(0.84))
 
 
-def test_quick_is_one_seed_of_the_easy_grades_among_the_runs_of_the_whole():
+def test_quick_is_one_seed_at_the_easiest_difficulty_among_the_runs_of_the_whole():
     (quick, few), (_, many) = (finished(lambda lr: 0.5, quick) for quick in (True, False))
-    assert quick.grades == {"3 pairs": [0]} and few.keys() < many.keys()
+    assert quick.scores == {"3 pairs": [0]} and few.keys() < many.keys()
 
 
 def test_fresh_seeds_land_within_the_spread_19_times_in_20():
@@ -142,8 +149,8 @@ def test_fresh_seeds_land_within_the_spread_19_times_in_20():
         (0.1, [0.79, 0.21], 0.39),
     ],
 )
-def test_the_spread_reaches_down_to_a_rate_that_other_seeds_might_choose(lr, other, low):
-    search = {"lr": lr, "searched": {f"{lr:g}": [0.8, 0.8], "0.03": other}}
+def test_the_spread_reaches_down_to_a_learning_rate_that_other_seeds_might_choose(lr, other, low):
+    search = {"lr": lr, "validation_by_seed": {lr: [0.8, 0.8], 0.03: other}}
     assert result(0.7, 0.7, **search).spread == pytest.approx((low, 0.71))
     assert result(0.7, **search).spread is None
 
@@ -151,57 +158,65 @@ def test_the_spread_reaches_down_to_a_rate_that_other_seeds_might_choose(lr, oth
 @pytest.mark.slow
 def test_a_fresh_search_lands_within_the_spread_where_seeds_either_solve_or_fail():
     """The chances are near those of `lstm` on parity."""
-    solving, random = (
-        dict(zip(suite.RATES, (0, 0, 0.6, 0.8, 1), strict=True)),
-        np.random.default_rng(0),
-    )
+    solving = dict(zip(suite.LEARNING_RATES, (0, 0, 0.6, 0.8, 1), strict=True))
+    random = np.random.default_rng(0)
 
     def coverage(results):
         return np.mean([a.spread[0] <= b.score <= a.spread[1] for a, b in pairwise(results)])
 
     results = [all_or_nothing(lambda x: random.random() < solving[x.lr])[0] for _ in range(300)]
-    unrivalled = [replace(x, searched={f"{x.lr:g}": [0]}) for x in results]
-    assert coverage(results) > 0.85 > coverage(unrivalled)
+    unextended = [replace(x, validation_by_seed={x.lr: [0]}) for x in results]
+    assert coverage(results) > 0.85 > coverage(unextended)
 
 
-def test_places_follow_the_scores_so_that_noise_gains_nothing():
+def test_ranks_follow_the_scores_so_that_noise_gains_nothing():
     rows = {"steady": result(*[0.9] * 5), "noisy": result(1, 1, 0, 0, 0), "same": result(0.401)}
     ours = result(0.4, 0.4)
     assert (ours.rank(rows), ours.ties(rows)) == (2, ["noisy", "same"])
     assert (rows["steady"].rank(rows), rows["noisy"].rank(rows)) == (1, 2)
 
 
-def test_only_a_settled_run_at_an_inner_rate_is_called_a_break():
-    partly = result(1, 1, 1, grades={"3 pairs": [1, 0.96, 0.5], "12 pairs": [0.2, 0.3, 0.4]})
+def test_only_a_settled_run_at_an_inner_learning_rate_is_called_a_break():
+    partly = result(1, 1, 1, scores={"3 pairs": [1, 0.96, 0.5], "12 pairs": [0.2, 0.3, 0.4]})
     assert describe(RECALL, partly).startswith("Solves 3 pairs on 2 of 3 seeds. Breaks at 12 pairs")
     for changes, words in (
         ({"improving": ["12 pairs"]}, "still improving"),
-        ({"lr": suite.RATES[-1]}, "ends the range"),
+        ({"lr": suite.LEARNING_RATES[-1]}, "end of the grid"),
         ({"diverged": 2}, "2 of its runs diverged"),
     ):
         said = describe(RECALL, replace(partly, **changes))
         assert words in said and "may not be its limit" in said and "Breaks" not in said
     assert describe(RECALL, result(0.9, 0.9)).startswith("Falls short at 3 pairs (0.90), at")
     assert describe(RECALL, result(0.3)).startswith("Breaks at 3 pairs (0.30) on this one seed")
-    short = replace(partly, grades={"length 64": [0, 0, 0]}, trained=[1, 1, 0.5])
+    short = replace(partly, scores={"length 64": [0, 0, 0]}, in_distribution=[1, 1, 0.5])
     assert describe(PARITY, short).startswith("Solves the training length")
 
 
 @pytest.mark.parametrize("easy", [[1, 1, 1], [0, 0, 0]])
 @pytest.mark.parametrize("hard", [[0.5, 0.5, 0.5], [1, 0.5, 0.5], [1, 1, 0.5]])
 def test_a_run_that_was_still_improving_is_flagged_once(easy, hard):
-    settled = result(1, 1, 1, grades={"3 pairs": easy, "12 pairs": hard})
+    settled = result(1, 1, 1, scores={"3 pairs": easy, "12 pairs": hard})
     assert "improving" not in describe(RECALL, settled)
     assert describe(RECALL, replace(settled, improving=["12 pairs"])).count("still improving") == 1
 
 
 @pytest.mark.parametrize("name", ["diagonal", "gla", "mamba+attention+lstm"])
 def test_sizes_are_matched_without_the_embedding_and_readout(name):
-    entrant = Entrant.of(name, {})
-    model = entrant.job().outline()[0]
+    candidate = Candidate.matched(name, {})
+    model = candidate.job().model_outline
     counted = zoo.model.parameter_count((model.blocks, model.norm))
-    assert counted == entrant.size.parameters == pytest.approx(suite.PARAMETERS, rel=0.15)
-    assert entrant.size.layers == max(2, name.count("+") + 1)
+    assert counted == candidate.size.parameters == pytest.approx(suite.PARAMETERS, rel=0.15)
+    assert candidate.size.layers == max(2, name.count("+") + 1)
+
+
+def test_the_suite_leaves_a_layers_options_of_the_backbones_names_alone():
+    def shares_names(width, *, key, dropout: float = 0.5, norm: bool = False, skip: int = 7):
+        return Leaky(width, width, key=key, hidden_size=skip + norm + round(10 * dropout))
+
+    zoo.register_layer("mine", shares_names)
+    options = Candidate("mine", "mine", {"mine.skip": 2}, Size(2, 8, 0, 0)).job().model_options
+    assert [options[f"mine.{name}"] for name in ("dropout", "norm", "skip")] == [0.5, False, 2]
+    assert [options[name] for name in ("dropout", "norm", "skip")] == [0, True, True]
 
 
 @pytest.mark.parametrize(
@@ -223,16 +238,24 @@ def test_what_cannot_be_ranked_is_refused_before_anything_is_made(cli, output, f
 @pytest.fixture
 def tiny_suite(monkeypatch, tmp_path):
     """Parity alone for some steps, among one row of this version and one of another."""
-    lesson = replace(PARITY.lessons[0], steps=10, batch_size=4)
-    monkeypatch.setattr(suite, "SKILLS", (replace(PARITY, lessons=(lesson,)),))
+    task = replace(PARITY.tasks[0], steps=10, batch_size=4)
+    monkeypatch.setattr(suite, "SKILLS", (replace(PARITY, tasks=(task,)),))
     monkeypatch.setattr(suite, "PARAMETERS", 900)
     monkeypatch.setattr(suite, "SEEDS", 2)
-    monkeypatch.setattr(suite, "SEARCHING_SEEDS", 1)
-    monkeypatch.setattr(references, "FOLDER", tmp_path)
+    monkeypatch.setattr(suite, "SEARCH_SEEDS", 1)
+    monkeypatch.setattr(leaderboard, "FOLDER", tmp_path)
     for label, version in (("<b>ours", suite.VERSION), ("stale", suite.VERSION + 1)):
         whole, quick = ({"parity": result(*seeds)} for seeds in ((1, 1), (0,)))
-        row = references.Row(label, Size(2, 8, 900, 1), 1, whole, quick, version, {})
-        (tmp_path / f"{version}.json").write_text(json.dumps(row.to_json()))
+        row = leaderboard.Row(
+            label=label,
+            size=Size(2, 8, 900, 1),
+            speed=1,
+            whole=whole,
+            quick=quick,
+            suite=version,
+            made={},
+        )
+        (tmp_path / f"{version}.json").write_text(json.dumps(dump(row)))
 
 
 @pytest.mark.slow
@@ -240,7 +263,7 @@ def test_a_card_that_builds_on_the_quick_one(cli, tiny_suite, monkeypatch):
     layer = write_layer()
     quick = strict_json(cli("rank", layer, "--quick", "--out", "out", "--json").out)["skills"]
     row = json.loads((file := Path(f"{suite.VERSION}.json")).read_text())
-    row["quick"]["parity"]["grades"] = quick["parity"]["grades"]
+    row["quick"]["parity"]["scores"] = quick["parity"]["grades"]
     file.write_text(json.dumps(row))
     done = cli("rank", layer, "--quick", "--out", "out")
     assert done.status == 0 and "1 of 2, tied with 1" in done.out, done.err
@@ -249,8 +272,9 @@ def test_a_card_that_builds_on_the_quick_one(cli, tiny_suite, monkeypatch):
     Path("mine").mkdir()
     Path("mine/card.html").write_text("mine")
     assert "would be overwritten" in cli("rank", layer, "--quick", "--out", "mine").err
+    Path("out/.zoo-files").unlink()  # Cards of earlier releases have none, and are replaced too.
     made = {run: run.stat().st_mtime_ns for run in Path("out").glob("*/run.json")}
-    monkeypatch.setattr("zoo.ranking.training._WORTH_READING", 0)
+    monkeypatch.setattr("zoo.ranking.training._MIN_SCORE_TO_ANALYZE", 0)
     card = strict_json(cli("rank", layer, "--out", "out", "--json").out)
     assert all(run.stat().st_mtime_ns == time for run, time in made.items())
     assert card == json.loads(Path("out/card.json").read_text()) and card["speed"] > 0
@@ -258,7 +282,7 @@ def test_a_card_that_builds_on_the_quick_one(cli, tiny_suite, monkeypatch):
     assert (parity["rank"], parity["of"], len(parity["seeds"])) == (2, 2, 2)
     assert parity["score"] < 0.1 and "machine" in parity["algorithm"]
 
-    # The score of a grade, from the stored model and the task's own answers.
+    # The score at one difficulty, from the stored model and the task's own answers.
     (run,) = Path("out").glob("*-seed1")
     scored = zoo.evaluate(run, layer=layer, task_options={"length": 256}).curve[0]
     accuracy = np.mean(scored["by_position"]["1"]["accuracy"][32:64])
@@ -267,6 +291,15 @@ def test_a_card_that_builds_on_the_quick_one(cli, tiny_suite, monkeypatch):
     page = Path(card["page"]).read_text()
     assert "stale" not in page and not re.search(r'<b>|(src|href)="(?!data:)', page)
     assert page.count("<img") >= 3 and parity["words"] in page
+
+
+@pytest.mark.slow
+def test_a_row_holds_what_the_cards_of_its_layer_say(cli, tiny_suite):
+    row = make_row("diagonal", Path("out"), workers=1)
+    for results, quick in ((row.quick, True), (row.whole, False)):
+        card = zoo.rank("diagonal", quick=quick, out="out", workers=1)
+        assert results["parity"].scores == card["skills"]["parity"]["grades"]
+    assert parse(leaderboard.Row, json.loads(json.dumps(dump(row)))) == row
 
 
 @pytest.mark.slow
@@ -283,21 +316,21 @@ def test_an_edit_between_rounds_does_not_reach_the_card(cli, tiny_suite):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("length", [16, 256], ids=["in training", "on long inputs"])
-def test_a_layer_that_diverges_at_every_rate_gets_a_card_that_says_so(
+def test_a_layer_that_diverges_at_every_learning_rate_gets_a_card_that_says_so(
     cli, tiny_suite, monkeypatch, length
 ):
-    monkeypatch.setattr(Entrant, "check", lambda _: None)
+    monkeypatch.setattr(Candidate, "check", lambda _: None)
     done = cli(
         "rank", write_layer(f"ys * (jnp.nan if len(xs) == {length} else 1)"), "--quick", "--json"
     )
     parity = strict_json(done.out)["skills"]["parity"]
-    assert done.status == 1 and "diverged at every rate" in done.err + parity["words"]
+    assert done.status == 1 and "diverged at every learning rate" in done.err + parity["words"]
     assert parity["score"] is parity["rank"] is None and "0.001" in parity["rates"]
 
 
 @pytest.mark.slow
 def test_a_look_ahead_that_the_check_missed_leaves_no_card(cli, tiny_suite, monkeypatch):
-    monkeypatch.setattr(Entrant, "check", lambda _: None)
+    monkeypatch.setattr(Candidate, "check", lambda _: None)
     with pytest.raises(zoo.errors.RunError, match=r"there is no card.*not causal"):
         zoo.rank(write_layer("ys + jnp.roll(xs, -1, 0)"), quick=True, out="out", workers=1)
     assert not Path("out/card.json").exists()

@@ -1,1 +1,1 @@
-"""Placing a layer among the reference layers: the suite, its training, and the card."""
+"""`zoo rank`: train a layer on a suite of skills, and compare it with the baseline layers."""

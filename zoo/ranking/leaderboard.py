@@ -1,66 +1,120 @@
-"""The shipped results as the tables of docs/leaderboard.md."""
+"""The baseline layers, their results as they ship in `baselines/`, and the figure of those."""
 
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from zoo._validation import parse, validated
 from zoo.ranking import suite
-from zoo.ranking.references import STALE, Row, flagged, in_skill
-from zoo.ranking.scores import SkillResult, solving
-from zoo.report.tables import Table
+from zoo.ranking.candidate import Size
+from zoo.ranking.results import SkillResult
+from zoo.registry import LAYERS, OURS
+from zoo.report.style import COLOURS, GREY, literal, new_figure
 
-START, END = "<!-- drawn from the data -->\n", "<!-- end -->\n"
-_FIGURE = "![Each layer's seeds, score and spread in each skill](figures/leaderboard.png)"
+FOLDER = Path(__file__).with_name("baselines")
+
+CANDIDATE_COLOUR = COLOURS[1]
+
+_VARIANTS: tuple[tuple[str, dict[str, Any]], ...] = (
+    ("deltanet", {"negative": True}),
+    ("deltaproduct", {"conv_size": 0, "gated": False}),
+    ("mamba", {"negative": True}),
+    ("mamba+attention", {}),
+    ("gated-deltanet+attention", {}),
+)
+
+STALE = {
+    "lru": "it was trained with `max_phase=6.28`",
+    "mlstm": "it was trained with `multiple_of=1`",
+    "slstm": "it was trained with another forget bias, under which its regression is far worse",
+}
+"""The rows whose layer has changed since they were made, and how."""
 
 
-def redrawn(page: str, rows: list[Row]) -> str:
-    """The page, with today's tables between its two marks."""
-    before, rest = page.split(START)
-    tables = "\n".join(table.markdown() for table in (_scores(rows), _grades(rows)))
-    machines = "; ".join(sorted({row.made["on"] for row in rows}))
-    stale = "".join(f"- `{label}`: {reason}.\n" for label, reason in STALE.items())
-    drawn = f"These rows are stale:\n\n{stale}\n{tables}\nMade on {machines}.\n\n{_FIGURE}"
-    return f"{before}{START}\n{drawn}\n\n{END}{rest.split(END)[1]}"
+@validated(kw_only=True)
+class Row:
+    """One baseline's results by skill, on the whole suite and on the quick one."""
+
+    label: str
+    size: Size
+    speed: float
+    whole: dict[str, SkillResult]
+    quick: dict[str, SkillResult]
+    suite: int
+    made: dict[str, str]
+    """The `command` that makes the row, and the machine that it ran `on`."""
 
 
-def _ordered(rows: list[Row]) -> list[Row]:
-    return sorted(rows, key=lambda row: -sum(result.score for result in row.whole.values()))
+def label_of(name: str, options: Mapping[str, Any]) -> str:
+    """A layer and its options, as the command line takes them."""
+    return " -m ".join([name, *(f"{key}={str(value).lower()}" for key, value in options.items())])
 
 
-def _marks(result: SkillResult, grades: list[str]) -> str:
-    return "↑" * bool(set(grades) & set(result.improving)) + "!" * result.at_edge
+def mark_if_stale(label: str) -> str:
+    return f"{label} (stale)" if label in STALE else label
 
 
-def _scores(rows: list[Row]) -> Table:
-    def cell(row: Row, skill: str) -> str:
-        result = row.whole[skill]
-        place, marks = result.rank(in_skill(rows, skill, False)), _marks(result, [*result.grades])
-        spread = "–".join(f"{end:.2f}" for end in result.spread or ())
-        return f"{result.score:.2f}{marks} ({spread}) #{place}"
+def baseline_layers() -> dict[str, tuple[str, dict[str, Any]]]:
+    """The pattern and options of each layer that should have a row, by its label."""
+    built_in = [(name, {}) for name in LAYERS.names() if LAYERS.get(name).package == OURS]
+    return {label_of(name, options): (name, options) for name, options in (*built_in, *_VARIANTS)}
 
-    skills = [skill.name for skill in suite.SKILLS]
-    lines = [
-        [
-            flagged(row.label),
-            *(cell(row, skill) for skill in skills),
-            *(f"{x:,}" for x in (row.size.width, row.size.parameters, row.size.state_size)),
-            f"{row.speed:g}",
-        ]
-        for row in _ordered(rows)
+
+def read_rows() -> list[Row]:
+    """The rows of this version of the suite. Those of any other version are ignored."""
+    stored = (json.loads(file.read_bytes()) for file in sorted(FOLDER.glob("*.json")))
+    return [parse(Row, content) for content in stored if content["suite"] == suite.VERSION]
+
+
+def results_in(rows: Sequence[Row], skill: str, *, quick: bool) -> dict[str, SkillResult]:
+    """Each row's result in one skill by its label, from the best score down."""
+    results = {row.label: (row.quick if quick else row.whole)[skill] for row in rows}
+    return dict(sorted(results.items(), key=lambda pair: -pair[1].score))
+
+
+def by_total_score(rows: Sequence[Row], *, quick: bool) -> list[Row]:
+    """From the highest sum of scores down."""
+
+    def total(row: Row) -> float:
+        return sum(result.score for result in (row.quick if quick else row.whole).values())
+
+    return sorted(rows, key=total, reverse=True)
+
+
+def scores_figure(
+    rows: Sequence[Row],
+    *,
+    quick: bool,
+    candidate: tuple[str, Mapping[str, SkillResult]] | None = None,
+) -> Figure:
+    """A line for each layer and a panel for each skill, with a candidate's results on top."""
+    layers: list[tuple[str, Mapping[str, SkillResult]]] = [
+        (mark_if_stale(row.label), row.quick if quick else row.whole)
+        for row in by_total_score(rows, quick=quick)
     ]
-    columns = ["layer", *skills, "width", "parameters", "state", "speed"]
-    return Table("Each skill's score, its spread, and the place.", columns, lines)
-
-
-def _grades(rows: list[Row]) -> Table:
-    grades = [(skill.name, grade.label) for skill in suite.SKILLS for grade in skill.grades(False)]
-
-    def cell(result: SkillResult, grade: str) -> str:
-        scores = result.grades[grade]
-        solved = solving(scores)
-        return f"{sum(scores) / len(scores):.2f}{_marks(result, [grade])}" + f" ({solved})" * bool(
-            solved
-        )
-
-    lines = [
-        [flagged(r.label), *(cell(r.whole[s], grade) for s, grade in grades)]
-        for r in _ordered(rows)
-    ]
-    columns = ["layer", *(f"{skill}, {grade}" for skill, grade in grades)]
-    return Table("Each grade's mean, and how many seeds solve it.", columns, lines)
+    if candidate:
+        layers.insert(0, candidate)
+    title = "Each seed's score (ticks), their mean (dot) and its spread (bar)"
+    if quick:
+        title = "The score of one seed of each layer"
+    figure, panels = new_figure(title, 1, len(suite.SKILLS), (2.3, 1.3 + 0.23 * len(layers)))
+    for panel, skill in zip(panels, suite.SKILLS, strict=True):
+        for y, (_, results) in enumerate(layers):
+            result, colour = results[skill.name], COLOURS[0]
+            if candidate and y == 0:
+                colour = CANDIDATE_COLOUR
+                panel.axvline(result.score, color=colour, alpha=0.4, linewidth=1)
+            if result.spread:
+                panel.plot(result.spread, [y, y], color=colour, alpha=0.35, linewidth=4)
+            panel.plot(result.seeds, [y] * len(result.seeds), "|", color=GREY, markersize=5)
+            panel.plot(result.score, y, "o", color=colour, markersize=4)
+        panel.set(title=skill.name, xlim=(-0.04, 1.04), ylim=(len(layers) - 0.4, -0.6))
+        panel.set_xticks([0, 0.5, 1], ["0", "0.5", "1"])
+        panel.set_yticks(range(len(layers)), [""] * len(layers))
+    labels = panels[0].set_yticklabels([literal(label, 34) for label, _ in layers], fontsize=8.5)
+    if candidate:
+        labels[0].set(color=CANDIDATE_COLOUR, weight="bold")
+    return figure

@@ -8,22 +8,21 @@ from contextvars import copy_context
 from pathlib import Path
 from typing import Any
 
+from zoo._validation import MAX_INTEGER, Integer, parse
 from zoo.errors import ZooError
 from zoo.experiments.sweeping import Sweeper
-from zoo.ranking import references, suite
-from zoo.ranking.card import Card, Reading
-from zoo.ranking.entrant import Entrant
-from zoo.ranking.page import page
-from zoo.ranking.speed import Race
-from zoo.ranking.training import Course, analyse, train_suite
+from zoo.ranking.candidate import Candidate, SpeedTest
+from zoo.ranking.card import Card
+from zoo.ranking.leaderboard import read_rows
+from zoo.ranking.training import analyze_best, train_suite
 from zoo.registry import loading
+from zoo.registry.pattern import Pattern
 from zoo.registry.provenance import one_version
-from zoo.registry.values import MAX_INTEGER, convert
-from zoo.runs.directory import ANALYSIS_FILE, slug
+from zoo.runs.directory import slug
 from zoo.runs.files import adopt_outputs, check_outputs, to_json, write_outputs
 from zoo.training.devices import select_devices
 
-_FILES = ("card.html", "card.json")
+_PAGE, _JSON = "card.html", "card.json"
 
 
 @one_version()
@@ -36,70 +35,55 @@ def rank(
     out: str | Path | None = None,
     **execution: Any,
 ) -> dict[str, Any]:
-    """Check a layer, train it on the suite, and place it among the reference layers.
+    """Check a layer, train it on the suite of skills, and rank it among the baseline layers.
 
-    Finished runs are kept, so a second call goes on where the first was stopped, and the whole
-    suite builds on a quick one.
+    Finished runs are reused, so a second call continues where the first was stopped, and a whole
+    card builds on a quick one.
+
+    Example:
+        ```python
+        card = zoo.rank("mine.py:Mine", quick=True)
+        card["skills"]["recall"]["score"]
+        ```
 
     Args:
         layer: A name or path, several joined by `+`, a factory, or a list of those.
         model_options: The layer's options, or the backbone's gates.
-        quick: One seed and the easy grades, compared with the same of the reference layers.
-        seed: The first seed. The reference layers' is 0.
+        quick: Train one seed at each skill's easiest difficulty, and compare it with the
+            baselines' results under the same conditions.
+        seed: The first seed. The baselines' is 0.
         out: The folder of the runs, `card.json` and `card.html`; `runs/rank-NAME` by default.
-        execution: `device`, `workers`, `cluster` and `progress`, as for `run_sweep`.
+        **execution: `device`, `workers`, `cluster` and `progress`, as for `run_sweep`.
 
     Returns:
-        What `card.json` holds.
+        The contents of `card.json`.
     """
-    if not 0 <= (seed := convert("seed", seed, int)) <= MAX_INTEGER // 2:
+    seed, options = parse(Integer, seed, "seed"), model_options or {}
+    if not 0 <= seed <= MAX_INTEGER // 2:
         raise ZooError(f"seed must be between 0 and {MAX_INTEGER // 2}, got {seed}.")
     device = select_devices("auto" if execution.get("cluster") else execution.get("device", "auto"))
-    entrant = Entrant.of(layer, model_options or {})
-    folder = Path(out or Path("runs", f"rank-{slug(entrant.short_name)}")).expanduser()
+    candidate = Candidate.matched(layer, options)
+    name = "-".join([*Pattern.of(layer).labels, *(f"{k}-{v}" for k, v in options.items())])
+    folder = Path(out or Path("runs", f"rank-{slug(name)}")).expanduser()
     _check_folder(folder)
     # One card is of one version of the layer, however its file is edited meanwhile.
     with loading.pinned(), closing(Sweeper(folder, **execution)) as sweeper:
-        entrant.check()
-        (courses,) = train_suite(entrant, sweeper, [quick], seed)
-        with ThreadPoolExecutor(1) as thread:  # The last round is too short to fill every core.
-            race = thread.submit(copy_context().run, Race, entrant, device[0])
-            opened = analyse(entrant, courses, sweeper)
-    card = Card(
-        entrant.name,
-        references.label(entrant.name, entrant.options),
-        quick,
-        entrant.size,
-        race.result().relative_speed(),
-        {course.skill.name: course.result() for course in courses},
-        references.shipped(),
-        {c.skill.name: curves for c in courses if (curves := _curves(c))},
-        {s.name: _reading(opened[s.name], s.analysis) for s in suite.SKILLS if s.name in opened},
-    )
-    document = card.to_json() | {"page": str(folder / "card.html")}
-    write_outputs(
-        folder, {"card.html": page(card), "card.json": to_json(document, indent=2) + "\n"}
-    )
-    return document
+        candidate.check()
+        skills = train_suite(candidate, sweeper, quick=quick, first_seed=seed)
+        with ThreadPoolExecutor(1) as thread:  # The analyses leave a core free to compile on.
+            speed_test = thread.submit(copy_context().run, SpeedTest, candidate, device[0])
+            findings = analyze_best(candidate, sweeper, skills)
+    speed = speed_test.result().relative_speed()
+    card = Card(candidate, quick, speed, skills, findings, read_rows())
+    content = card.to_json() | {"page": str(folder / _PAGE)}
+    write_outputs(folder, {_PAGE: card.to_html(), _JSON: to_json(content, indent=2) + "\n"})
+    return content
 
 
 def _check_folder(folder: Path) -> None:
-    """Refuse one where the card would overwrite a user's file."""
-    # A card that has no ledger is known by its JSON.
+    """Refuse a folder in which the card would overwrite a user's file."""
+    # A card in a folder that keeps no record of our files is recognised by its JSON.
     with suppress(OSError, ValueError, TypeError):
-        if {"suite", "skills", "page"} <= set(json.loads((folder / "card.json").read_bytes())):
-            adopt_outputs(folder, _FILES)
-    check_outputs(folder, _FILES)
-
-
-def _curves(course: Course) -> list[tuple[float, ...]]:
-    lesson = course.lessons[0]
-    return [trial.by_position for trial in course.at_best(lesson)] if lesson.goes_beyond else []
-
-
-def _reading(run_dir: Path, name: str) -> Reading:
-    (seed,) = json.loads((stored := run_dir / ANALYSIS_FILE).read_bytes())["seeds"]
-    words = seed["words"].get(name) or seed["skipped"][name].capitalize()
-    own = {slug(figure) for figure in seed["sources"][name]["figures"]}
-    files = [file for file in seed["figures"] if Path(file).stem.split("-", 2)[2] in own]
-    return Reading(words, [stored.with_name(file) for file in files])
+        if {"suite", "skills", "page"} <= set(json.loads((folder / _JSON).read_bytes())):
+            adopt_outputs(folder, (_PAGE, _JSON))
+    check_outputs(folder, (_PAGE, _JSON))

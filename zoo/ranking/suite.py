@@ -1,6 +1,6 @@
-"""The suite: five skills, each with grades of difficulty, and all that is the same for every layer.
+"""The suite: five skills, their tasks and difficulties, and what is the same for every layer.
 
-Shipped results hold for one `VERSION`. Any change here that could move a score needs the next.
+The baselines' results hold for one `VERSION`. Raise it with any change that could move a score.
 """
 
 from collections.abc import Mapping
@@ -15,23 +15,23 @@ DEPTH = 2
 PARAMETERS, PARAMETER_TOLERANCE = 16_000, 0.15
 """The size without embedding and readout, and the share by which a layer may miss it."""
 
-RATES = (1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
+SEEDS, SEARCH_SEEDS = 5, 2
+"""How many seeds are scored, and how many of them search for the learning rate."""
 
-SEEDS, SEARCHING_SEEDS = 5, 2
-"""How many seeds are scored, and how many of them try each rate first."""
+LEARNING_RATES = (1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 
-NOISE = 0.02
-"""Validation scores that are this close count as equally good."""
+SCORE_TOLERANCE = 0.02
+"""Learning rates whose validation scores are this close count as equally good."""
 
-DOUBT = 0.1
-"""If one seed at any rate beats the mean at the chosen rate by more, every seed tries each rate."""
+OUTLIER_MARGIN = 0.1
+"""If any seed beats the mean at the chosen learning rate by more, all seeds search again."""
 
 SOLVED = 0.95
 
 
 @dataclass(frozen=True)
-class Grade:
-    """One difficulty. With `positions`, it is scored there, on inputs longer than in training."""
+class Difficulty:
+    """One score of a trained model: its mean over `positions`, or over all scored positions."""
 
     label: str
     easy: bool = False
@@ -39,119 +39,122 @@ class Grade:
 
 
 @dataclass(frozen=True, eq=False)
-class Lesson:
-    """One training, and the grades that its model is scored on.
+class SuiteTask:
+    """A registered task with its options, its training budget and how it is scored.
 
     Attributes:
-        trivial: The task's baseline that scores 0.
-        stop_at: The validation score at which it is solved, and stops.
-        scored: The options that change for scoring the grades, and for choosing the rate.
+        trivial: The name of the task's baseline predictor that scores 0.
+        eval_options: The task options that change for scoring and for choosing the learning rate.
     """
 
-    task: str
+    name: str
     options: Mapping[str, Any]
     steps: int
     batch_size: int
     trivial: str
     stop_at: str
-    grades: tuple[Grade, ...]
-    scored: Mapping[str, Any] = field(default_factory=dict)
+    difficulties: tuple[Difficulty, ...]
+    eval_options: Mapping[str, Any] = field(default_factory=dict)
 
     @property
-    def goes_beyond(self) -> bool:
-        """Whether it is scored past the training length."""
-        return "length" in self.scored
+    def extrapolates(self) -> bool:
+        """Whether it is scored beyond the training length."""
+        return "length" in self.eval_options
 
     @property
     def length(self) -> int:
-        """Of a training sequence. In regression that is the examples and one query."""
+        """The training length. In regression that is the examples and one query."""
         return self.options.get("length") or self.options["pairs"] + 1
 
 
 @dataclass(frozen=True, eq=False)
 class Skill:
-    """Lessons from easy to hard, which share one rate.
-
-    Attributes:
-        analysis: What reads the algorithm out of the first lesson's model.
-    """
+    """Tasks from easy to hard that share a learning rate, and the analysis of the first one."""
 
     name: str
-    about: str
-    lessons: tuple[Lesson, ...]
+    description: str
+    tasks: tuple[SuiteTask, ...]
     analysis: str
 
-    def grades(self, quick: bool) -> list[Grade]:
-        return [g for lesson in self.lessons for g in lesson.grades if g.easy or not quick]
-
-    def trained(self, quick: bool) -> list[Lesson]:
-        return [x for x in self.lessons if not quick or any(grade.easy for grade in x.grades)]
+    def difficulties(self, quick: bool) -> dict[str, SuiteTask]:
+        """The label of each difficulty that a card scores, with its task."""
+        return {x.label: t for t in self.tasks for x in t.difficulties if x.easy or not quick}
 
 
-def _harder(easy: Lesson, label: str, options: Mapping[str, Any], **rest: Any) -> Lesson:
-    return replace(easy, options=options, grades=(Grade(label),), **rest)
-
-
-def _beyond(group: str, length: int, steps: int) -> Lesson:
-    """A lesson that stops only at a very low loss: gates must saturate to hold a state for long."""
-    grades = tuple(
-        Grade(f"length {2 * start}", start == 2 * length, range(start, 2 * start))
-        for start in (2 * length, 4 * length, 8 * length)
+def _word_problem(group: str, steps: int) -> SuiteTask:
+    return SuiteTask(
+        "word-problem",
+        {"group": group, "length": 16},
+        steps=steps,
+        batch_size=32,
+        trivial="chance",
+        stop_at="loss=1e-5",  # So low because gates must saturate to hold a state for long.
+        difficulties=(
+            Difficulty("length 64", easy=True, positions=range(32, 64)),
+            Difficulty("length 128", positions=range(64, 128)),
+            Difficulty("length 256", positions=range(128, 256)),
+        ),
+        eval_options={"length": 256},
     )
-    options, scored = {"group": group, "length": length}, {"length": 16 * length}
-    return Lesson("word-problem", options, steps, 32, "chance", "loss=1e-5", grades, scored)
 
 
-_RECALL = Lesson(
+_RECALL = SuiteTask(
     "mqar",
     {"vocab_size": 16, "length": 12, "pairs": 3},
-    *(1500, 64, "chance", "accuracy=0.99"),
-    (Grade("3 pairs", easy=True),),
+    steps=1500,
+    batch_size=64,
+    trivial="chance",
+    stop_at="accuracy=0.99",
+    difficulties=(Difficulty("3 pairs", easy=True),),
 )
-# On 12 pairs alone, even attention stays on a plateau. Sequences with few pairs lead off it.
-_MUCH_RECALL = _harder(
+# Trained on 12 pairs alone, even attention stays on a plateau, so training mixes in fewer.
+_HARD_RECALL = replace(
     _RECALL,
-    "12 pairs",
-    {"vocab_size": 32, "length": 48, "pairs": 12, "min_pairs": 2},
+    options={"vocab_size": 32, "length": 48, "pairs": 12, "min_pairs": 2},
     batch_size=32,
-    scored={"min_pairs": 12},
+    difficulties=(Difficulty("12 pairs"),),
+    eval_options={"min_pairs": 12},
 )
-_COPY = Lesson(
+_COPY = SuiteTask(
     "selective-copy",
     {"length": 16, "tokens": 4},
-    *(1000, 32, "chance", "accuracy=0.99"),
-    (Grade("4 tokens", easy=True),),
+    steps=1000,
+    batch_size=32,
+    trivial="chance",
+    stop_at="accuracy=0.99",
+    difficulties=(Difficulty("4 tokens", easy=True),),
 )
-_REGRESSION = Lesson(
+_HARD_COPY = replace(
+    _COPY, options={"length": 32, "tokens": 12}, difficulties=(Difficulty("12 tokens"),)
+)
+_REGRESSION = SuiteTask(
     "icl-regression",
     {"x_size": 3, "y_size": 3, "pairs": 12},
-    *(1000, 32, "zero", "loss=0.005"),
-    (Grade("3 dimensions", easy=True),),
+    steps=1000,
+    batch_size=32,
+    trivial="zero",
+    stop_at="loss=0.005",
+    difficulties=(Difficulty("3 dimensions", easy=True),),
+)
+_HARD_REGRESSION = replace(
+    _REGRESSION,
+    options={"x_size": 5, "pairs": 8},
+    batch_size=64,
+    difficulties=(Difficulty("5 dimensions"),),
 )
 
 SKILLS = (
-    Skill("recall", "give the value that came with a key", (_RECALL, _MUCH_RECALL), "attention"),
+    Skill("recall", "give the value that came with a key", (_RECALL, _HARD_RECALL), "attention"),
+    Skill("copy", "repeat the tokens scattered among blanks", (_COPY, _HARD_COPY), "attention"),
     Skill(
-        "copy",
-        "repeat, in order, the tokens scattered among blanks",
-        (_COPY, _harder(_COPY, "12 tokens", {"length": 32, "tokens": 12})),
-        "attention",
+        "regression", "linear regression in context", (_REGRESSION, _HARD_REGRESSION), "algorithm"
     ),
-    Skill(
-        "regression",
-        "apply a linear map that is known only from examples in the input",
-        (
-            _REGRESSION,
-            _harder(_REGRESSION, "5 dimensions", {"x_size": 5, "pairs": 8}, batch_size=64),
-        ),
-        "algorithm",
-    ),
-    Skill("parity", "keep a running sum modulo 2", (_beyond("Z2", 16, 1000),), "automaton"),
-    Skill("group", "keep a running product in S3", (_beyond("S3", 16, 1500),), "automaton"),
+    Skill("parity", "keep a running sum modulo 2", (_word_problem("Z2", 1000),), "automaton"),
+    Skill("group", "keep a running product in S3", (_word_problem("S3", 1500),), "automaton"),
 )
 
 
 def lengths() -> set[int]:
     """Every length at which a layer is trained or scored."""
-    lessons = [lesson for skill in SKILLS for lesson in skill.lessons]
-    return {x.length for x in lessons} | {x.scored["length"] for x in lessons if x.goes_beyond}
+    tasks = [task for skill in SKILLS for task in skill.tasks]
+    return {t.length for t in tasks} | {t.eval_options["length"] for t in tasks if t.extrapolates}
