@@ -1,9 +1,8 @@
 """`zoo.rank`: from a layer to its card."""
 
-import json
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from contextvars import copy_context
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,8 @@ from zoo.registry import loading
 from zoo.registry.pattern import Pattern
 from zoo.registry.provenance import one_version
 from zoo.runs.directory import slug
-from zoo.runs.files import adopt_outputs, check_outputs, to_json, write_outputs
+from zoo.runs.files import check_outputs, to_json, write_outputs
+from zoo.runs.migrations.cards import adopt_card
 from zoo.training.devices import select_devices
 
 _PAGE, _JSON = "card.html", "card.json"
@@ -65,7 +65,8 @@ def rank(
     candidate = Candidate.matched(layer, options)
     name = "-".join([*Pattern.of(layer).labels, *(f"{k}-{v}" for k, v in options.items())])
     folder = Path(out or Path("runs", f"rank-{slug(name)}")).expanduser()
-    _check_folder(folder)
+    adopt_card(folder)
+    check_outputs(folder, (_PAGE, _JSON))
     # One card is of one version of the layer, however its file is edited meanwhile.
     with loading.pinned(), closing(Sweeper(folder, **execution)) as sweeper:
         candidate.check()
@@ -78,12 +79,3 @@ def rank(
     content = card.to_json() | {"page": str(folder / _PAGE)}
     write_outputs(folder, {_PAGE: card.to_html(), _JSON: to_json(content, indent=2) + "\n"})
     return content
-
-
-def _check_folder(folder: Path) -> None:
-    """Refuse a folder in which the card would overwrite a user's file."""
-    # A card in a folder that keeps no record of our files is recognised by its JSON.
-    with suppress(OSError, ValueError, TypeError):
-        if {"suite", "skills", "page"} <= set(json.loads((folder / _JSON).read_bytes())):
-            adopt_outputs(folder, (_PAGE, _JSON))
-    check_outputs(folder, (_PAGE, _JSON))
