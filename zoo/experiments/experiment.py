@@ -1,30 +1,31 @@
 """What a named experiment consists of."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from matplotlib.figure import Figure
 
-@dataclass(frozen=True)
+from zoo.report.groups import Group
+from zoo.report.tables import Table
+
+
+@dataclass(frozen=True, kw_only=True)
 class Experiment:
-    """Sweeps and the figure drawn from them.
+    """Sweeps, and the figure and table that are made from their runs.
 
     Attributes:
-        finding: What the paper reports, or what the experiment is for.
-        minutes: Its cost on 2 CPU cores, roughly.
-        sweeps: The arguments of each `Sweep`, at a budget for a laptop.
-        x: What the figure plots loss against: a setting, `parameters` or `model`.
-        figure: `loss`, `excess` (loss minus `gd`), `units`, `pruning`, `terms`, `probes`,
-            `weights`, `leaderboard`, `scaled` (accuracy), `positions` or `capacity`.
-        needed: A width to mark on the figure.
-        paper: What `--recipe paper` changes besides the recipe, its steps and its batch size.
-        published: Another paper's results, each with the settings of ours that it stands beside.
+        finding: What the paper reports.
+        minutes: Roughly how long it takes on 2 CPU cores.
+        sweeps: The keywords of each `Sweep`, at a budget for a laptop.
+        paper: The keywords that `--recipe paper` sets, besides the recipe's steps and batch size.
+        figure: Draws the experiment's figure, or gives `None` if the runs lack what it shows.
+        table: Makes a table to go ahead of the report's own.
     """
 
     finding: str
     minutes: int
-    sweeps: tuple[dict[str, Any], ...]
-    figure: str = "loss"
-    x: str = "model"
-    needed: int | None = None
+    sweeps: Sequence[dict[str, Any]]
     paper: dict[str, Any] = field(default_factory=lambda: {"seeds": 4})
-    published: tuple[tuple[dict[str, Any], str], ...] = ()
+    figure: Callable[[Sequence[Group]], Figure | None]
+    table: Callable[[Sequence[Group]], Table] | None = None

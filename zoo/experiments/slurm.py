@@ -1,4 +1,4 @@
-"""Executing orders as a Slurm job array, through submitit."""
+"""Running a sweep as a Slurm job array, through submitit."""
 
 import os
 import re
@@ -14,21 +14,29 @@ from typing import Any, TypeAlias
 
 from zoo import interrupts
 from zoo.errors import Interrupted, ZooError, require_choice, require_positive
-from zoo.experiments.worker import Order, environment, fulfil_all
+from zoo.experiments.work import WorkItem, execute_batch
+from zoo.experiments.worker import environment
 
-Orders: TypeAlias = Sequence[Order]
+Batch: TypeAlias = Sequence[WorkItem]
+"""The runs of one job."""
 
 _ARRAY_SIZE = 1000  # Slurm's default MaxArraySize is 1001.
 _REQUEUES = 100
 _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 60.0
-_OURS = ("array", "output", "error", "signal")
+_SET_BY_THE_SWEEP = ("array", "output", "error", "signal")
 
 
 @dataclass(frozen=True)
 class Slurm:
-    """What each run asks the cluster for. One that is pre-empted or out of time is requeued.
+    """What each job of a sweep asks Slurm for. Pass it to `run_sweep` as `cluster`.
+
+    A job that is pre-empted, or nears its time limit, saves its runs and is requeued.
 
     Attributes:
+        partition: The partition; Slurm's default if `None`.
+        gpus: GPUs for each job.
+        minutes: The time limit of each job.
+        memory_gb: Gigabytes of memory for each job.
         sbatch: Any other long options of `sbatch`, by name; `True` for one without a value.
     """
 
@@ -40,7 +48,8 @@ class Slurm:
 
     def device(self, asked: str) -> str:
         """The jobs' device. A job that holds a GPU must use it, and so fails if JAX cannot."""
-        require_choice("device", asked := str(asked).lower(), ("auto", "cpu", "gpu"))
+        asked = str(asked).lower()
+        require_choice("device", asked, ("auto", "cpu", "gpu"))
         named = any(name.startswith("gpus") for name in self.sbatch)
         if not (self.gpus or named or "gpu" in str(self.sbatch.get("gres", ""))):
             return asked
@@ -54,47 +63,50 @@ class Slurm:
         for name in self.sbatch:
             if not re.fullmatch(r"[a-z][\w-]*", name):
                 raise ZooError(f"'{name}' must be a long option of sbatch, as in account=mine.")
-            if name in _OURS:
+            if name in _SET_BY_THE_SWEEP:
                 raise ZooError(f"the sweep sets sbatch's --{name} itself.")
         # All of these become lines of the job's script.
         in_script = [("partition", self.partition), ("out", folder.resolve()), *self.sbatch.items()]
         for name, value in in_script:
             if re.search(r"[\n\r\0]", str(value)):
                 raise ZooError(f"for Slurm, --{name} must be one line, not {str(value)!r}.")
-        if (cluster := self._cluster) and ("," in cluster or cluster == "all"):
+        cluster = self._cluster
+        if cluster and ("," in cluster or cluster == "all"):
             raise ZooError(f"name one cluster, not '{cluster}': each numbers its jobs by itself.")
         _submitit()
         if not shutil.which("sbatch"):
             raise ZooError("sbatch is not on the PATH, so this machine cannot submit to Slurm.")
 
-    def run(self, groups: Sequence[Orders], folder: Path, on_end: Callable[[Order], None]) -> None:
-        """Submit the orders and wait for them. An interruption cancels what is left.
+    def run(
+        self, groups: Sequence[Batch], folder: Path, on_end: Callable[[WorkItem], None]
+    ) -> None:
+        """Submit the jobs and wait for them. An interruption cancels those that are left.
 
-        A job with GPUs takes a group, which it trains at once, and any other job one order.
+        A job with GPUs gets a whole group, which it trains at once. Any other job gets one run.
         """
         on_gpus = any(group[0].device == "gpu" for group in groups)
-        orders = groups if on_gpus else [[order] for group in groups for order in group]
-        jobs: dict[Any, Orders] = {}
+        batches = groups if on_gpus else [[item] for group in groups for item in group]
+        jobs: dict[Any, Batch] = {}
         with interrupts.deferred():
             try:
-                for start in range(0, len(orders), _ARRAY_SIZE):
-                    jobs |= self._submit(orders[start : start + _ARRAY_SIZE], folder)
+                for start in range(0, len(batches), _ARRAY_SIZE):
+                    jobs |= self._submit(batches[start : start + _ARRAY_SIZE], folder)
                 self._await(jobs, on_end)
             finally:
                 if jobs:
                     self._call("scancel", *(job.job_id for job in jobs))
 
-    def _submit(self, orders: Sequence[Orders], folder: Path) -> dict[Any, Orders]:
+    def _submit(self, batches: Sequence[Batch], folder: Path) -> dict[Any, Batch]:
         submitit = _submitit()
         executor = submitit.SlurmExecutor(folder / "slurm", max_num_timeout=_REQUEUES)
-        wishes = {
+        resources = {
             "partition": self.partition,
             "gres": self.gpus and f"gpu:{self.gpus}",
             "mem": self.memory_gb and f"{self.memory_gb}G",
         }
         # submitit spells its own options with underscores, and these must replace them.
         extra = {name.replace("-", "_"): value for name, value in self.sbatch.items()}
-        variables = environment("gpu" if orders[0][0].device == "gpu" else "cpu")
+        variables = environment("gpu" if batches[0][0].device == "gpu" else "cpu")
         executor.update_parameters(
             job_name="zoo",
             wckey=None,  # submitit's default is refused by sites that track keys.
@@ -102,17 +114,17 @@ class Slurm:
             signal_delay_s=min(60, 10 * self.minutes),
             setup=[f"export {name}={value}" for name, value in variables.items()],
             additional_parameters={"requeue": True} | extra,
-            **{name: value for name, value in wishes.items() if value},
+            **{name: value for name, value in resources.items() if value},
         )
         try:
             with _outside_any_job():
-                return dict(zip(executor.map_array(_Requeueable(), orders), orders, strict=True))
+                return dict(zip(executor.map_array(_Requeueable(), batches), batches, strict=True))
         except submitit.core.utils.FailedJobError as error:
             reason = str(error).strip().splitlines()[0]
             raise ZooError(f"Slurm refused the jobs: {reason}") from None
 
-    def _await(self, jobs: dict[Any, Orders], on_end: Callable[[Order], None]) -> None:
-        """Take each job out as it leaves the queue, asking ever less often while none does."""
+    def _await(self, jobs: dict[Any, Batch], on_end: Callable[[WorkItem], None]) -> None:
+        """Remove each job as it leaves the queue. Polling slows down while none does."""
         pause = _FIRST_PAUSE
         while jobs:
             for _ in range(round(10 * pause)):
@@ -122,13 +134,13 @@ class Slurm:
             ended = [job for job in jobs if queued is not None and job.job_id not in queued]
             pause = max(pause / 2, _FIRST_PAUSE) if ended else min(1.3 * pause, _LONGEST_PAUSE)
             for job in ended:
-                for order in jobs.pop(job):
-                    if order.remaining() and not order.failure():
-                        order.fail(f"its Slurm job ended early. See {job.paths.stderr}")
-                    on_end(order)
+                for item in jobs.pop(job):
+                    if item.remaining() and not item.run.read_error():
+                        item.fail(f"its Slurm job ended early. See {job.paths.stderr}")
+                    on_end(item)
 
     def _queued(self) -> set[str] | None:
-        """Our jobs that wait or run, or `None` if Slurm did not answer. It needs no accounting."""
+        """Our pending and running jobs, or `None` if Slurm did not answer."""
         listing = self._call("squeue", "--me", "--all", "--array", "--noheader", "--format=%i")
         return set(listing.stdout.split()) if listing.returncode == 0 else None
 
@@ -142,7 +154,7 @@ class Slurm:
     def _call(self, program: str, *arguments: str) -> "subprocess.CompletedProcess[str]":
         """Run `squeue` or `scancel` on the jobs' cluster."""
         command = [program, *([f"--clusters={self._cluster}"] if self._cluster else []), *arguments]
-        # A user's defaults, such as SQUEUE_STATES or SCANCEL_PARTITION, would pass over live jobs.
+        # A user's defaults, such as SQUEUE_STATES or SCANCEL_PARTITION, would hide live jobs.
         variables = {k: v for k, v in os.environ.items() if not k.startswith(f"{program.upper()}_")}
         return subprocess.run(command, stdout=subprocess.PIPE, text=True, env=variables)
 
@@ -151,7 +163,7 @@ class Slurm:
 def _outside_any_job() -> Iterator[None]:
     """Hide a surrounding job's variables, which new jobs would take for their own.
 
-    What says where Slurm is, and the user's defaults such as `SBATCH_ACCOUNT`, must stay.
+    Those that locate Slurm, and the user's defaults such as `SBATCH_ACCOUNT`, must stay.
     """
     kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
     prefixes = ("SLURM_", "SLURMD_", "SUBMITIT_")
@@ -165,13 +177,13 @@ def _outside_any_job() -> Iterator[None]:
 
 
 class _Requeueable:
-    """A job. On either of Slurm's signals, the run saves first.
+    """What a job runs. On SIGTERM, or the warning before the time limit, it saves its runs.
 
     After the warning, submitit's own handler then requeues the job. After SIGTERM that is for
     Slurm to decide: it sends the same signal to pre-empt a job and to cancel it.
     """
 
-    def __call__(self, orders: Orders) -> None:
+    def __call__(self, batch: Batch) -> None:
         warning = _submitit().JobEnvironment._usr_sig()
         requeue: Any = signal.getsignal(warning)
 
@@ -181,12 +193,12 @@ class _Requeueable:
 
         interrupts.watch(signal.SIGTERM, warning, last=last)
         try:
-            fulfil_all(orders)
+            execute_batch(batch)
         except Interrupted:
             interrupts.leave()
 
-    def checkpoint(self, orders: Orders) -> Any:
-        return _submitit().helpers.DelayedSubmission(self, orders)
+    def checkpoint(self, batch: Batch) -> Any:
+        return _submitit().helpers.DelayedSubmission(self, batch)
 
 
 def _submitit() -> Any:
