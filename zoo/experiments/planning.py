@@ -94,7 +94,7 @@ class Plan:
         return planned
 
     def _find(self, name: str, job: Job) -> tuple[RunDirectory, Record | None]:
-        """The job's folder, and the run in it. One that was since trained further is passed over."""
+        """The job's folder, and the run in it. One since trained further is another run."""
         run = RunDirectory(self.out / name)
         stored, numbers = run.read_if_whole(), itertools.count(2)
         while stored and stored.identity != job.config.identity:
