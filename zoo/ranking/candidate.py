@@ -4,7 +4,7 @@ import statistics
 import timeit
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -47,7 +47,7 @@ class Candidate:
     size: Size
 
     @classmethod
-    def matched(cls, layer: Any, options: Mapping[str, Any]) -> Self:
+    def matched(cls, layer: Any, options: Mapping[str, Any]) -> "Candidate":
         """The layer at the width that brings it nearest to the suite's parameter count."""
         fixed = {"hidden_size", "layers", *suite.BACKBONE} & set(map(option_key, options))
         if fixed:
