@@ -14,9 +14,11 @@ import jax
 import pytest
 from support import ZOO, Leaky, RunningSum, final_checkpoints, wait_for, zoo_process
 
-import zoo
-from zoo.experiments import Slurm, Sweep, local, run_sweep, slurm, worker
-from zoo.training.vetting import check_shapes
+from zoo.experiments import Slurm, Sweep, pool, run_sweep, slurm, work
+from zoo.runs.directory import RunDirectory
+from zoo.training.checks import check_shapes
+from zoo.training.planning import plan
+from zoo.training.stored import Code
 
 needs_slurm = pytest.mark.skipif(
     "ZOO_TEST_SLURM" not in os.environ, reason="run under .ci/with-slurm"
@@ -26,11 +28,11 @@ needs_slurm = pytest.mark.skipif(
 # slowed until it has been requeued twice, counts its logs in a file, and saves only when stopped.
 PLUGIN = """
 import os, time
-import zoo.api.session, zoo.training.loop
+import zoo.training.recorder, zoo.training.loop
 from support import Leaky, RunningSum
-zoo.api.session.CHECKPOINT_SECONDS = 0
+zoo.training.recorder.CHECKPOINT_SECONDS = 0
 if os.environ.get("SLURM_ARRAY_TASK_ID") == "0" and os.environ.get("SLURM_RESTART_COUNT") != "2":
-    zoo.api.session.CHECKPOINT_SECONDS, log = 1e9, zoo.training.loop._log
+    zoo.training.recorder.CHECKPOINT_SECONDS, log = 1e9, zoo.training.loop._log
 
     def slow_log(seed, *arguments):
         with open("step.txt", "a") as file:
@@ -214,15 +216,15 @@ def test_a_job_that_holds_a_gpu_fails_if_jax_cannot_use_it(cli, interrupted, fla
     cli("sweep", *SUBMITTED, "--steps", 1, *flags.split())
     assert "PJRT_NPROC" not in Path("script").read_text()
     (submitted,) = Path("runs/sweep/slurm").glob("*_submitted.pkl")
-    (orders,) = pickle.loads(submitted.read_bytes()).args
-    worker.fulfil_all(orders)
-    assert "GPU" in orders[0].failure() and "train" in orders[0].remaining()
+    (items,) = pickle.loads(submitted.read_bytes()).args
+    work.execute_batch(items)
+    assert "GPU" in items[0].run.read_error() and "train" in items[0].remaining()
 
 
 @pytest.mark.slow
 def test_memory_is_estimated_for_the_jobs_device(cli, interrupted):
     options = {"model_options": {"layers": 1}, "task_options": {"length": 512}}
-    job, needed = zoo.api.plan("mamba", "mqar", recipe="general", **options), []
+    job, needed = plan("mamba", "mqar", recipe="general", **options), []
     for gpus in (0, 1):
         Path("polls").unlink(missing_ok=True)
         with pytest.raises(KeyboardInterrupt):
@@ -230,8 +232,8 @@ def test_memory_is_estimated_for_the_jobs_device(cli, interrupted):
         (record,) = Path(f"{gpus}").glob("*/run.json")
         needed.append(json.loads(record.read_text())["footprint"]["bytes"])
     # A GPU's associative scan keeps Mamba's float32 state at every position; a CPU's does not.
-    mixer = job.outline()[0].blocks[0].layer.recurrence
-    states = 4 * mixer.a_log.size * 512 * job.recipe.stages[0].batch_size
+    mixer = job.model_outline.blocks[0].layer
+    states = 4 * mixer.a_log.size * 512 * job.config.recipe.stages[0].batch_size
     assert needed[1] > needed[0] + states
 
 
@@ -239,7 +241,7 @@ def test_memory_is_estimated_for_the_jobs_device(cli, interrupted):
 @pytest.mark.parametrize("name", ["lru", "gated-deltanet", "lstm"])
 def test_a_machine_without_a_gpu_can_size_a_layer_for_one(name):
     options = {"pattern": name, "layers": 1}
-    job = zoo.api.plan("stack", "icl-regression", model_options=options, optimizer="sgd")
+    job = plan("stack", "icl-regression", model_options=options, optimizer="sgd")
     assert check_shapes(job, 2**40, device="gpu").bytes > 0
 
 
@@ -261,7 +263,7 @@ def test_what_slurm_would_misread_is_refused(cli, mocked, flags, words):
 
 def test_only_a_cpu_worker_is_kept_to_one_thread():
     for platform in ("cpu", "gpu"):
-        slot, *_ = local._slots([SimpleNamespace(platform=platform)], None)
+        slot, *_ = pool._slots([SimpleNamespace(platform=platform)], None)
         assert slot.variables.get("PJRT_NPROC") == {"cpu": "1", "gpu": None}[platform]
 
 
@@ -284,13 +286,14 @@ def test_a_batch_that_runs_out_of_memory_says_so_and_its_runs_go_on_alone(monkey
     def resume_together(*_):
         raise MemoryError("RESOURCE_EXHAUSTED")
 
-    alone, orders = [], [worker.Order(name, "elman", "mqar", "cpu", {}, False) for name in "ab"]
-    monkeypatch.setattr("zoo.training.devices.select_devices", lambda _: jax.devices() * 2)
-    monkeypatch.setattr("zoo.api.training.resume_together", resume_together)
-    monkeypatch.setattr(worker.Order, "fulfil", lambda order: alone.append(order))
+    items = [work.WorkItem(RunDirectory(name), Code(), "cpu", {}, None, False) for name in "ab"]
+    alone = []
+    monkeypatch.setattr(work, "select_devices", lambda _: jax.devices() * 2)
+    monkeypatch.setattr(work, "resume_together", resume_together)
+    monkeypatch.setattr(work.WorkItem, "execute", lambda item: alone.append(item))
     with pytest.warns(UserWarning, match="a and 1 more .* one at a time.*RESOURCE_EXHAUSTED"):
-        worker.fulfil_all(orders)
-    assert alone == orders
+        work.execute_batch(items)
+    assert alone == items
 
 
 def test_slurm_flags_are_checked(cli, monkeypatch):

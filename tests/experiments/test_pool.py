@@ -2,32 +2,35 @@
 
 import os
 import signal
+import subprocess
+import sys
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from support import TINY, ZOO, wait_for
 
 from zoo.experiments import Sweep
-from zoo.experiments.local import next_group
+from zoo.experiments.pool import next_group
 from zoo.experiments.sweeping import Sweeper
 
 # In place of training, a worker notes its process, and then does as the seed says.
 PLUGIN = """
 import os, sys
-import zoo.api.training
+import zoo.training.train
 from support import Leaky, RunningSum
 
 def finish(run, job, *_):
     (run.path / "pid").write_text(str(os.getpid()))
-    if job.seeds == (1,):
+    if job.config.seeds == (1,):
         raise MemoryError("out of memory")
-    if job.seeds == (2,):
+    if job.config.seeds == (2,):
         os._exit(7)
     print("from the plugin")
 
 if "conftest" not in sys.modules:
-    zoo.api.training._finish = finish
+    zoo.training.train._finish = finish
 """
 
 
@@ -59,3 +62,45 @@ def test_a_worker_lasts_until_it_fails_or_dies_and_takes_no_other_run_with_it(
     assert not any(Path("/proc", str(pid)).exists() for pid in pids)
     out, err = capfd.readouterr()
     assert not out and err.count("from the plugin") == 4
+
+
+@pytest.mark.slow
+def test_a_script_needs_no_main_guard_and_its_workers_find_the_modules_beside_it(tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/mine.py").write_text("from zoo.layers import ElmanLayer as Mine")
+    (tmp_path / "code/script.py").write_text(
+        "from zoo.experiments import Sweep, run_sweep\n"
+        "print('started')\n"
+        "settings = dict(steps=2, optimizer='sgd', eval_size=64)\n"
+        "sweep = Sweep(None, 'icl-regression', {'layers': 1}, layers='mine:Mine', **settings)\n"
+        "print(run_sweep(sweep, 'out')[0].status)\n"
+    )
+    command = [sys.executable, "code/script.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert (done.stdout, done.stderr) == ("started\ndone\n", "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_worker_saves_its_run_and_ends_when_its_sweep_is_stopped(tmp_path, number):
+    # This worker saves only when it is stopped, and leaves a file once it trains.
+    (tmp_path / "plugin.py").write_text(
+        "import pathlib, zoo.training.recorder as recorder\n"
+        "from zoo.models import GatedRNN as Mine\n"
+        "recorder.CHECKPOINT_SECONDS, update = 1e9, recorder.Recorder.update\n"
+        "recorder.Recorder.update = lambda *a: (update(*a), pathlib.Path('training').touch())\n"
+    )
+    command = [*ZOO, "sweep", "--model", "plugin.py:Mine", *TINY[2:], "--optimizer", "sgd"]
+    command += ["--lr", "1e-6", "--steps", "100000000"]
+    where = {"cwd": tmp_path, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, **where) as sweep:
+        try:
+            wait_for((tmp_path / "training").exists)
+            # A terminal sends Ctrl-C to the workers too.
+            (os.killpg if number == signal.SIGINT else os.kill)(sweep.pid, number)
+            err = sweep.communicate(timeout=60)[1]  # The workers hold stderr until they end.
+        finally:
+            sweep.kill()
+    assert sweep.returncode == (-number if number == signal.SIGKILL else 130)
+    assert "Traceback" not in err and "Warning" not in err
+    assert list(tmp_path.glob("runs/sweep/*/checkpoints/seed-0/step-*"))

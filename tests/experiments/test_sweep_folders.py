@@ -29,9 +29,9 @@ def two_seeds(tmp_path_factory, without_workers):
 DAMAGE = [
     ("", None, "1/2", "seed 1 is missing"),
     ("run.json", "", "1/2", "seed 1 has a damaged run.json"),
-    ("run.json", {"result": {}}, "1/2", "its 'result.seconds' is missing"),
+    ("run.json", {"footprint": {}}, "1/2", "'footprint.in_size' is missing"),
     ("metrics.jsonl", '{"seed": 1, "st', "2/2", "metrics.jsonl is damaged"),
-    ("../sweep.json", "{}", "2/2", "sweep.json does not list"),
+    ("../sweep.json", "{}", "2/2", "sweep.json is damaged"),
 ]
 
 
@@ -58,13 +58,13 @@ def test_a_damaged_run_is_named_and_the_rest_of_the_sweep_goes_on(two_seeds, tmp
 
 
 @pytest.mark.slow
-def test_the_rate_is_chosen_at_the_training_setting_and_both_are_reported(tmp_path):
+def test_the_learning_rate_is_chosen_at_the_training_setting_and_both_are_reported(tmp_path):
     sweep = replace(TWO_SEEDS, seeds=1, lr=[0.01, 0.02], eval_options={"length": 3})
-    # The first rate is made the better one in training, and the second at the other length.
+    # The first learning rate is made the better one in training, and the second at the other length.
     for run, losses in zip(run_sweep(sweep, tmp_path), [(1, 9), (2, 8)], strict=True):
         for name, loss in zip(("run.json", "shifted.json"), losses, strict=True):
             record = json.loads((run.run_dir / name).read_text())
-            record.get("result", record)["seeds"][0]["validation"]["loss"] = loss
+            (record.get("result") or record["curve"][0])["seeds"][0]["validation"]["loss"] = loss
             (run.run_dir / name).write_text(json.dumps(record))
     found = [(bool(g.scored_at), g.settings["lr"], g.chosen) for g in collect(tmp_path)]
     assert found == [
@@ -103,7 +103,7 @@ def edit_json(path, change):
 
 
 def losses(folder):
-    """Each held-out loss that `zoo.results` gives, by rate, seed and scored length."""
+    """Each held-out loss that `zoo.results` gives, by learning rate, seed and scored length."""
     wanted = {"predictor": "model", "split": "eval", "metric": "loss"}
     return {
         (row["lr"], row["seed"], row.get("scored.length", 16)): row["value"]
@@ -143,7 +143,7 @@ def test_a_sweep_replaces_scores_and_findings_of_weights_that_are_not_the_final_
     edit_json(run / "analysis/analysis.json", lambda x: x["seeds"][0].update(step=1))
     assert run_sweep(sweep, folder, dry_run=True)[0].status == "unfinished"
     run_sweep(sweep, folder)
-    assert losses(folder) == right and collect(folder)[1].trials[0].analysis
+    assert losses(folder) == right and collect(folder)[1].seeds[0].analysis
 
 
 @pytest.mark.parametrize("file", tiered(["run.json", "shifted.json"], quick=["run.json"]))

@@ -3,13 +3,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support import Leaky, strict_json, tiered
+from support import strict_json
 
 import zoo
-from zoo.experiments import Sweep, read_sweep, reproduce, run_sweep
-from zoo.experiments.catalogue import EXPERIMENTS
+from zoo.config import SETTINGS
+from zoo.experiments import Sweep, read_sweep, run_sweep
 from zoo.experiments.grid import expand
-from zoo.experiments.reproducing import experiment_sweeps
 from zoo.registry.values import split_pattern, split_values
 
 pytestmark = pytest.mark.usefixtures("without_workers")
@@ -63,7 +62,7 @@ def test_a_file_as_people_save_it_works_like_a_clean_one(tmp_path, data):
         ("seeds = 2", "seeds = = 2", "line 3"),
         ("seeds = 2", "seeds = 1000000000", "past the limit of 10,000"),
         ("[0.001]", "[]", "'lr' is an empty list"),
-        ("[0.001]", '[0.001, "fast"]', "lr must be a finite number"),
+        ("[0.001]", '[0.001, "fast"]', "lr must be a number"),
         ("[4, 8]", "[4, 0]", "must be positive"),
         ("[4, 8]", "[4, 3000000]", "limit of"),
         ("r_max = 0.9", "[eval_options]\nx_size = 4", "but the model has (6, 3)"),
@@ -101,7 +100,7 @@ def test_a_dry_run_at_a_matched_parameter_count(cli):
 @pytest.mark.slow
 def test_a_sweep_carries_on_past_a_failure_and_then_redoes_only_that(tmp_path, monkeypatch):
     sweep, trained = replace(TWO_SEEDS, seeds=3), []
-    resume = zoo.api.resume
+    resume = zoo.resume
 
     def flaky(folder, **settings):
         trained.append(folder.name[-1])
@@ -109,7 +108,7 @@ def test_a_sweep_carries_on_past_a_failure_and_then_redoes_only_that(tmp_path, m
             raise MemoryError("out of memory")
         return resume(folder, **settings)
 
-    monkeypatch.setattr(zoo.api, "resume", flaky)
+    monkeypatch.setattr(zoo, "resume", flaky)
     first = run_sweep(sweep, tmp_path)
     assert [run.status for run in first] == ["done", "failed", "done"]
     assert "out of memory" in first[1].error
@@ -117,40 +116,28 @@ def test_a_sweep_carries_on_past_a_failure_and_then_redoes_only_that(tmp_path, m
     assert trained == list("01213")
 
 
-@pytest.mark.parametrize(
-    "name", tiered([name for name in EXPERIMENTS if name != "leaderboard"], quick=["table1"])
-)
-def test_each_experiment_is_a_valid_grid_under_both_recipes(name):
-    for recipe in ("fast", "paper"):
-        jobs = [point.job for sweep in experiment_sweeps(name, recipe) for point in expand(sweep)]
-        if recipe == "paper" and not EXPERIMENTS[name].published:
-            assert {job.recipe.steps for job in jobs} <= {300_000, 781_250}
-        if len({job.model.name for job in jobs}) > 1:
-            assert not any(job.recipe.guided for job in jobs)
-
-
-@pytest.mark.slow
-def test_reproduce_adds_a_model_without_rerunning_the_others(cli, monkeypatch):
-    listed = strict_json(cli("reproduce", "--json").out)["experiments"]
-    assert [row["name"] for row in listed] == list(EXPERIMENTS)
-    assert set(experiment_sweeps("leaderboard")[0].models) == set(zoo.list_models()) - {"stack"}
-    zoo.register_model(
-        "mine", lambda *sizes, key, hidden_size=1: Leaky(*sizes, key=key, hidden_size=hidden_size)
+@pytest.mark.parametrize("name", SETTINGS)
+def test_every_training_setting_is_a_keyword_a_key_and_a_flag(cli, tmp_path, monkeypatch, name):
+    is_switch, grids = SETTINGS[name].annotation is bool, []
+    monkeypatch.setattr(
+        zoo.experiments, "run_sweep", lambda grid, *_, **__: grids.append(grid) or []
     )
-    monkeypatch.setattr("zoo.experiments.reproducing._loadable_models", lambda: [MODEL])
-    monkeypatch.setattr("zoo.report.writing.standard_figures", lambda _: {})
-    board = EXPERIMENTS["leaderboard"]
-    sweeps = (board.sweeps[0] | {"parameters": 30},)
-    monkeypatch.setitem(EXPERIMENTS, "leaderboard", replace(board, sweeps=sweeps))
-    command = ("reproduce", "leaderboard", "--steps", 5, "--seeds", 1)
-    assert cli(*command).status == 0
-    done = cli(*command, "--model", "mine")
-    assert "[1/1] done: mine-" in done.err and "mean rank" in done.out and MODEL in done.out
-    assert Path("runs/leaderboard/report/leaderboard.pdf").read_bytes().startswith(b"%PDF")
-    # At another budget, the experiment's table is of that budget, and the report of both.
-    board, scores = reproduce("leaderboard", steps=6, seeds=1)[1].tables
-    assert board.title.endswith(", 6 steps") and len(board.rows) == 1
-    assert "5 or 6 steps" in scores.title and any("mine" in row[0] for row in scores.rows)
+    file = written(tmp_path, f'models = "elman"\ntasks = "mqar"\n{name} = "a"')
+    assert getattr(read_sweep(file), name) in ("a", ["a"])
+    cli("sweep", file, f"--{name.replace('_', '-')}", *([] if is_switch else ["b,c"]), "--dry-run")
+    assert getattr(grids[0], name) == (True if is_switch else ["b", "c"])
+
+
+def test_a_varied_setting_reaches_the_config_and_is_listed(tmp_path):
+    sweep = Sweep(MODEL, TASK, warmup=[0, "0.5"], scan="sequential")
+    configs = [point.job.config for point in expand(sweep)]
+    assert [(x.recipe.stages[0].warmup, x.scan) for x in configs] == [
+        (0, "sequential"),
+        (0.5, "sequential"),
+    ]
+    assert [run.settings["warmup"] for run in run_sweep(sweep, tmp_path, dry_run=True)] == [0, 0.5]
+    with pytest.raises(zoo.ZooError, match="'kernels' takes one value"):
+        expand(replace(sweep, kernels=["auto", "reference"]))
 
 
 def test_other_seeds_between_the_same_ends_are_another_run():
@@ -166,8 +153,8 @@ def test_an_option_reaches_every_model_that_has_it_and_those_it_misses_are_named
     options = {"mlp_ratio": 2}
     with pytest.warns(UserWarning, match="'mlp_ratio' is ignored by: linear-attention.$"):
         points = expand(Sweep(["deltanet", "lstm", "linear-attention"], "mqar", options))
-    deltanet, lstm, _ = (point.job.outline()[0] for point in points)
-    assert (len(deltanet.blocks), len(lstm.blocks)) == (4, 2)
+    deltanet, lstm, _ = (point.job.model_outline for point in points)
+    assert (len(deltanet.blocks), len(lstm.blocks)) == (4, 4)
 
 
 @pytest.mark.parametrize(
@@ -210,14 +197,14 @@ def test_no_path_is_split(tmp_path, monkeypatch, folder):
 @pytest.mark.slow
 def test_a_sweep_takes_code_and_data_with_separators_in_their_paths(cli):
     Path("c++,d").mkdir()
-    Path("c++,d/mine.py").write_text("from zoo.layers import DiagonalRecurrence as Mine")
+    Path("c++,d/mine.py").write_text("from zoo.layers import DiagonalLayer as Mine")
     for name in ("c++,d/a,b.txt", "plain.txt"):
         Path(name).write_text(name * 1000)
     Path("c++,d/grid.toml").write_text(
         'layers = "../c++,d/mine.py:Mine+elman"\ntasks = "text"\ntask_options.PATH = "a,b.txt"'
     )
     (point,) = expand(read_sweep("c++,d/grid.toml"))
-    assert point.record["model"]["changed"]["pattern"] == "mine+elman"
+    assert point.job.config.model.changed["pattern"] == "mine+elman"
     assert point.job.task_options["path"] == str(Path.cwd() / "c++,d/a,b.txt")
     grid = ("--layer", "c++,d/mine.py:Mine,elman", "--task", "text", "--weight-decay", 0)
     grid += ("-m", "layers=1")
