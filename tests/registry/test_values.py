@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import zoo
-from zoo.registry import MODELS
-from zoo.registry.options import summary
+from zoo.registry import MODELS, TASKS
+from zoo.registry.options import settings, summary
 from zoo.registry.values import convert, storable
 
 
@@ -68,13 +68,13 @@ def test_a_value_is_read_and_survives_json(kind, given, wanted):
     [
         (int, "1.5", "must be an integer"),
         (int, True, "must be an integer"),
-        (int, "inf", "must be an integer"),
-        (int, "1e10", "past the limit"),
+        (int, "inf", "must be a finite number"),
+        (int | None, "1e10", "less than or equal to 2147483647"),
         (float, "nan", "must be a finite number"),
-        (float, [1.0], "must be a finite number"),
-        (bool, "maybe", "must be true or false"),
-        (str, 3, "must be text"),
-        (zoo.DataFile, 3, "must be a path"),
+        (float, [1.0], "must be a number"),
+        (bool, "maybe", "must be a boolean"),
+        (str, 3, "must be a string"),
+        (zoo.DataFile, 3, "must be DataFile"),
         (Mode | None, "quick", "must be SLOW | FAST | none"),
         (tuple[int, int], "1,2,3", "must be tuple"),
         (dict, "3", "must be dict"),
@@ -85,6 +85,13 @@ def test_a_bad_value_is_refused(kind, given, words):
     with pytest.raises(zoo.ZooError) as refused:
         convert("x", given, kind)
     assert words in str(refused.value)
+
+
+def test_several_values_of_an_option_under_two_spellings_are_refused():
+    options = TASKS.get("icl-regression").options
+    assert settings(options, {"Pairs": "4,8"}) == [{"pairs": 4}, {"pairs": 8}]
+    with pytest.raises(zoo.ZooError, match="'pairs' and 'Pairs' are one option"):
+        settings(options, {"pairs": 4, "Pairs": 8})
 
 
 def test_a_literal_that_an_earlier_run_stored_is_read():
