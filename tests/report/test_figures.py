@@ -12,6 +12,7 @@ from zoo.report.collect import collect
 from zoo.report.comparisons import (
     STATE_SIZE,
     against,
+    against_position,
     against_scored,
     learning_curves,
     setting,
@@ -85,6 +86,17 @@ def test_one_panel_and_one_table_hold_every_scored_length(lengths):
     _, table = result_tables(groups)
     assert table.columns[1:4] == ["length=16 (trained)", "length=32", "length=64"]
     assert table.rows[0] == ["stack(mamba)", "0.9", "0.6", "0.3", ""]
+
+
+def test_accuracy_by_position_is_the_median_seeds(tmp_path):
+    by_position = {
+        seed: {"label": "position", "model": [1, 1], "baselines": {}, "accuracy": [1, last]}
+        for seed, last in enumerate((0.1, 0.2, 0.9))
+    }
+    seeds = [score(0.5, seed) for seed in by_position]
+    make(tmp_path, *seeds, top={"result": {"seeds": seeds, "by_position": by_position}})
+    drawn = lines(against_position(collect(tmp_path)).axes[0])
+    assert drawn["mamba"] == [[1, 1], [2, 0.2]] and drawn["training length"][0][0] == 16
 
 
 def test_the_curve_of_one_run_has_a_panel_per_option_that_varies(tmp_path):

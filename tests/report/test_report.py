@@ -1,4 +1,4 @@
-"""A report's tables, rows and page, and the choice of a rate."""
+"""A report's tables, rows and page, and the choice of a learning rate."""
 
 import csv
 import html
@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from made_runs import STORED, lines, make, score, shift
 from markdown_it import MarkdownIt
 from support import strict_json, tiered
 
+from zoo.config import SETTINGS
 from zoo.errors import ZooError
 from zoo.report.collect import collect
 from zoo.report.comparisons import (
@@ -28,6 +30,7 @@ from zoo.report.style import literal
 from zoo.report.tables import result_tables
 from zoo.report.writing import write_report
 from zoo.runs import files
+from zoo.runs.directory import RunDirectory
 
 HOSTILE = "=1+1 <script>document.title='run'</script> $\\oops$ [red](x) *a* _b_ |"
 
@@ -155,6 +158,36 @@ def test_a_runs_own_settings_tell_groups_apart(tmp_path):
     assert [tick.get_text() for tick in panel.get_xticklabels()] == ["none", "loss=0.1"]
 
 
+def test_every_setting_of_a_runs_identity_is_a_column():
+    row = results(STORED)[0]
+    assert SETTINGS.keys() - row.keys() == {"kernels", "tensorboard"}
+
+
+def test_a_setting_and_a_models_option_of_one_name_are_told_apart(tmp_path):
+    for name, (clip, option) in {"a": (1.0, 5), "b": (2.0, 5), "c": (2.0, 6)}.items():
+        run = RunDirectory(make(tmp_path / name, clip=option))
+        record = run.read()
+        run.write(replace(record, recipe=record.recipe.changed(clip=clip)))
+    assert [group.label() for group in collect(tmp_path)] == [
+        "stack(mamba) model.clip=5 clip=1.0",
+        "stack(mamba) model.clip=5 clip=2.0",
+        "stack(mamba) model.clip=6 clip=2.0",
+    ]
+    assert {(row["clip"], row["model.clip"]) for row in results(tmp_path)} == {
+        (1, 5),
+        (2, 5),
+        (2, 6),
+    }
+
+
+def test_a_sweep_of_format_1_is_reported_and_a_lost_run_is_named(tmp_path):
+    sweep = shutil.copytree(STORED.parents[1] / "format-1-sweep/sweep", tmp_path / "sweep")
+    assert [len(group.done) for group in collect(sweep)] == [2, 2]
+    shutil.rmtree(lost := next(sweep.glob("elman*seed1")))
+    with pytest.warns(UserWarning, match=f"{lost.name} is gone"):
+        assert [len(group.done) for group in collect(sweep)] == [1, 2]
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("is_finished", [True, False])
 def test_a_search_shows_each_trial_once(tmp_path, is_finished):
@@ -202,11 +235,12 @@ def test_results_are_the_csv_with_real_values(lengths):
 
 
 @pytest.mark.slow
-def test_results_need_no_matplotlib():
+def test_results_need_neither_matplotlib_nor_jax():
     code = "import sys; from zoo.report.rows import results; "
-    code += "print(results(sys.argv[1])[0]['measured_state_size'], 'matplotlib' in sys.modules)"
+    code += "print(results(sys.argv[1])[0]['measured_state_size']); "
+    code += "print(*{'matplotlib', 'jax'} & {*sys.modules})"
     out = subprocess.check_output([sys.executable, "-c", code, STORED], text=True, timeout=120)
-    assert out.split() == ["6", "False"]
+    assert out.split() == ["6"]
 
 
 def damaged(document):

@@ -3,7 +3,7 @@
 import io
 import textwrap
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,17 @@ from zoo.runs.files import write_atomically
 
 # Okabe and Ito's palette, with Paul Tol's indigo and wine for its yellow, which is faint on white.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#332288", "#56B4E9", "#882255")
-# Their count shares no factor with the others', so 440 curves pass before a style comes again.
+# Their count shares no factor with the others', so 440 lines pass before a style comes again.
 MARKERS = "osD^vP<X>ph"
 DASHES = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (3, 1, 1, 1, 1, 1)))
 GREY = "0.35"
 
 Style = dict[str, Any]
+"""Keywords of `Axes.plot`."""
 
 
 def line_styles(families: Sequence[Hashable]) -> list[Style]:
-    """A look for each curve. While they last, a family has a colour and its members a dash each."""
+    """A style for each line. If there are enough, a family has a colour and each member a dash."""
     sizes, seen, found = Counter(families), Counter[Hashable](), []
     order = {family: index for index, family in enumerate(sizes)}
     by_family = 1 < len(sizes) <= len(COLOURS) and max(sizes.values()) <= len(DASHES)
@@ -44,9 +45,9 @@ def line_styles(families: Sequence[Hashable]) -> list[Style]:
     return found
 
 
-def is_sparse(curves: Sequence[Any]) -> bool:
-    """Whether there is room to show more of each curve than its middle."""
-    return len(curves) <= len(COLOURS)
+def is_sparse(lines: Sized) -> bool:
+    """Whether there are few enough lines to show the seeds around each."""
+    return len(lines) <= len(COLOURS)
 
 
 def literal(text: Any, width: int | None = None) -> str:
