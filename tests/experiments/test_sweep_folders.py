@@ -60,7 +60,7 @@ def test_a_damaged_run_is_named_and_the_rest_of_the_sweep_goes_on(two_seeds, tmp
 @pytest.mark.slow
 def test_the_learning_rate_is_chosen_at_the_training_setting_and_both_are_reported(tmp_path):
     sweep = replace(TWO_SEEDS, seeds=1, lr=[0.01, 0.02], eval_options={"length": 3})
-    # The first learning rate is made the better one in training, and the second at the other length.
+    # The first is made the better one in training, and the second at the other length.
     for run, losses in zip(run_sweep(sweep, tmp_path), [(1, 9), (2, 8)], strict=True):
         for name, loss in zip(("run.json", "shifted.json"), losses, strict=True):
             record = json.loads((run.run_dir / name).read_text())
