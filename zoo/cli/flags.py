@@ -13,6 +13,10 @@ from typer import Argument, Option
 from zoo.config import SETTINGS
 from zoo.errors import ZooError
 
+Command = Callable[..., None]
+
+_KEYWORD = inspect.Parameter.KEYWORD_ONLY
+
 
 def _confine_to(device: str) -> str:
     """With `cpu`, JAX starts no GPU, where even an idle process takes memory."""
@@ -45,37 +49,56 @@ TaskOptions = Annotated[
 ]
 
 
-def with_settings(kind: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command a flag for each training setting, in place of its argument `settings`.
+def with_flags(name: str, collect: Callable[..., Any]) -> Callable[[Command], Command]:
+    """Give a command the flags that `collect` takes, in place of its parameter `name`.
 
-    That argument gets the flags that were given, by name: a switch as `True`, and any other as
-    text of this `kind`, which the config then validates.
+    That parameter then gets what `collect` returns.
     """
+    added = inspect.signature(collect).parameters
 
-    def flag(name: str) -> inspect.Parameter:
-        field, keyword = SETTINGS[name], inspect.Parameter.KEYWORD_ONLY
-        spelled, text = f"--{name.replace('_', '-')}", (field.description or "").replace("\n", " ")
-        is_choice = get_origin(field.annotation) is Literal
-        metavar = "|".join(get_args(field.annotation)) if is_choice else "VALUE"
-        annotation = Annotated[kind | None, Option(spelled, metavar=metavar, help=text)]
-        if field.annotation is bool:
-            annotation = Annotated[bool | None, Option(spelled, help=text)]
-        return inspect.Parameter(name, keyword, default=None, annotation=annotation)
-
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+    def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def with_flags(**given: Any) -> None:
-            settings = {name: given.pop(name) for name in SETTINGS}
-            command(**given, settings={k: v for k, v in settings.items() if v is not None})
+        def with_those(**given: Any) -> None:
+            collected = collect(**{flag: given.pop(flag) for flag in added})
+            command(**given, **{name: collected})
 
         parameters = []
         for parameter in inspect.signature(command).parameters.values():
-            parameters += map(flag, SETTINGS) if parameter.name == "settings" else [parameter]
-        with_flags.__signature__ = inspect.Signature(parameters)  # pyright: ignore[reportAttributeAccessIssue]
-        with_flags.__annotations__ = {x.name: x.annotation for x in parameters}
-        return with_flags
+            parameters += added.values() if parameter.name == name else [parameter]
+        return _with_parameters(with_those, parameters)
 
     return decorate
+
+
+def with_settings(kind: Any) -> Callable[[Command], Command]:
+    """Give a command a flag for each training setting, in place of its parameter `settings`.
+
+    That gets the flags that were given, by name: a switch as `True`, and any other as text of this
+    `kind`, which the config then validates.
+    """
+
+    def given(**settings: Any) -> dict[str, Any]:
+        return {name: value for name, value in settings.items() if value is not None}
+
+    def flag(name: str) -> inspect.Parameter:
+        field, spelled = SETTINGS[name], f"--{name.replace('_', '-')}"
+        is_choice = get_origin(field.annotation) is Literal
+        metavar = "|".join(get_args(field.annotation)) if is_choice else "VALUE"
+        annotation = Annotated[
+            kind | None, Option(spelled, metavar=metavar, help=field.description)
+        ]
+        if field.annotation is bool:
+            annotation = Annotated[bool | None, Option(spelled, help=field.description)]
+        return inspect.Parameter(name, _KEYWORD, default=None, annotation=annotation)
+
+    return with_flags("settings", _with_parameters(given, [flag(name) for name in SETTINGS]))
+
+
+def _with_parameters(function: Any, parameters: list[inspect.Parameter]) -> Any:
+    """Typer reads a command's flags from its signature and its annotations."""
+    function.__signature__ = inspect.Signature([x.replace(kind=_KEYWORD) for x in parameters])
+    function.__annotations__ = {x.name: x.annotation for x in parameters}
+    return function
 
 
 def parse_pairs(flag: str, pairs: list[str] | None, *, once: bool = False) -> dict[str, str]:

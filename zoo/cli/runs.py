@@ -101,11 +101,10 @@ def evaluate(
 def _draw_curve(result: Result, out: Path | None) -> None:
     from zoo.report.curves import save_scored_curve
 
-    trained = RunDirectory(result.run_dir).read().task.options
     path = out or result.run_dir / SCORED_FILE
     if out is None:
         path.unlink(missing_ok=True)  # The run's own figure may be replaced.
-    save_scored_curve(result.to_json() | {"trained_at": trained}, path)
+    save_scored_curve(result, path)
     note(f"Curve: {path}")
 
 

@@ -87,14 +87,6 @@ def check_outputs(folder: Path, names: Iterable[str]) -> set[str]:
     return present
 
 
-def adopt_outputs(folder: Path, names: Iterable[str]) -> None:
-    """If the folder has all these files and no ledger, count them as `write_outputs`'s own."""
-    with suppress(OSError):
-        if not (folder / _LEDGER).exists():
-            lines = [_line(name, (folder / name).read_bytes()) for name in names]
-            write_atomically(folder / _LEDGER, "\n".join(lines))
-
-
 def _ledger(folder: Path) -> set[str]:
     with suppress(OSError, ValueError):
         return set((folder / _LEDGER).read_text("utf-8").splitlines())

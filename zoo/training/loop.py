@@ -19,8 +19,8 @@ from zoo.task import Task, is_finite, sequence_length, with_one_hot
 from zoo.training import results, steppers
 from zoo.training.batches import draw, key_for
 from zoo.training.job import Job
+from zoo.training.scoring import Validator
 from zoo.training.step import TrainState, fresh_state
-from zoo.training.validation import Validator
 
 SPAN_SECONDS = 0.7
 """The devices return to the host about this often, so that a run can report, save and stop."""
