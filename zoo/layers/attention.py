@@ -11,10 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.errors import ZooError, require_positive
 from zoo.hooks import Caching
-from zoo.layers.heads import (
-    head_size,
-    merge_heads,
-)
+from zoo.layers.heads import head_size, merge_heads
 from zoo.layers.linear import Linear
 from zoo.model import SequenceModel, State
 

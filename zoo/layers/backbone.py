@@ -25,7 +25,11 @@ class Layout(TypedDict, total=False):
 
 
 class Backbone(Layout, total=False):
-    """The options of `Stack` and of its presets, each annotated with its default and meaning."""
+    """The options of `Stack` and of its presets, each annotated with its default and meaning.
+
+    Beside the gates, they are `hidden_size`, `layers`, `norm`, `skip`, `mlp_ratio`, `tie` and
+    `dropout`. `zoo describe stack` explains each.
+    """
 
     input_gate: Annotated[GateKind, "none", "The gate before each layer."]
     output_gate: Annotated[GateKind, "none", "The gate after each layer."]
@@ -49,7 +53,7 @@ def preset(**defaults: Unpack[Backbone]) -> Callable[[F], F]:
             return Stack(in_size, out_size, lambda key: Mine(width, key=key), key=key, **backbone)
 
     Args:
-        defaults: The options whose defaults differ from `Stack`'s.
+        **defaults: The options whose defaults differ from `Stack`'s.
     """
     return with_options(BACKBONE_OPTIONS, defaults)
 
@@ -80,6 +84,7 @@ def with_options(options: Mapping[str, Option], defaults: Mapping[str, Any]) -> 
             inspect.Parameter(o.name, rest.KEYWORD_ONLY, default=values[o.name], annotation=o.type)
             for o in added
         ]
+        # `zoo describe` lists the new options before the function's own.
         last = [p for p in own if p.kind is p.KEYWORD_ONLY and p.default is not p.empty]
         first = [p for p in own if p not in last]
         signature = signature.replace(parameters=first + parameters + last)

@@ -3,12 +3,7 @@
 import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from zoo.layers.heads import (
-    AbstractMatrixLayer,
-    make_qkv,
-    merge_heads,
-    state_shape,
-)
+from zoo.layers.heads import AbstractMatrixLayer, make_qkv, merge_heads, state_shape
 from zoo.layers.linear import Linear, uniform_linear
 from zoo.model import State
 from zoo.ops import each_head

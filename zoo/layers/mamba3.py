@@ -7,13 +7,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.errors import ZooError
 from zoo.layers.decays import step_bias
-from zoo.layers.heads import (
-    NORM_EPS,
-    AbstractMatrixLayer,
-    make_qkv,
-    merge_heads,
-    state_shape,
-)
+from zoo.layers.heads import NORM_EPS, AbstractMatrixLayer, make_qkv, merge_heads, state_shape
 from zoo.layers.linear import Linear, uniform_linear
 from zoo.layers.norm import RMSNorm
 from zoo.model import State, recurrent_field

@@ -9,9 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.errors import require_positive
 from zoo.layers.conv import CausalConv, uniform_conv
-from zoo.layers.heads import (
-    head_size,
-)
+from zoo.layers.heads import head_size
 from zoo.layers.linear import block_diagonal
 from zoo.layers.norm import HeadNorm
 from zoo.model import SequenceModel, State, recurrent_field

@@ -6,9 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.layers.conv import CausalConv
-from zoo.layers.heads import (
-    head_size,
-)
+from zoo.layers.heads import head_size
 from zoo.layers.linear import Linear, block_diagonal, random_weight
 from zoo.model import SequenceModel, State, recurrent_field
 from zoo.ops import linear_recurrence

@@ -9,12 +9,7 @@ from jax.nn import sigmoid
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.errors import require_positive
-from zoo.layers.heads import (
-    NORM_EPS,
-    head_size,
-    l2_normalize,
-    merge_heads,
-)
+from zoo.layers.heads import NORM_EPS, head_size, l2_normalize, merge_heads
 from zoo.layers.linear import Linear
 from zoo.layers.norm import HeadNorm
 from zoo.model import SequenceModel, State, recurrent_field

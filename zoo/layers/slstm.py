@@ -6,9 +6,7 @@ from jax.nn import log_sigmoid, sigmoid, silu
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.layers.conv import CausalConv, require_conv_size, uniform_conv
-from zoo.layers.heads import (
-    head_size,
-)
+from zoo.layers.heads import head_size
 from zoo.layers.linear import block_diagonal
 from zoo.layers.mlstm import small_weight
 from zoo.layers.norm import HeadNorm

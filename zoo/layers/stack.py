@@ -242,8 +242,9 @@ class AbstractStack(SequenceModel, Gathering, Layered, Selecting):
 class Stack(AbstractStack):
     """The backbone around any layers. It takes the options in `Backbone`.
 
-    Example:
-        `Stack(3, 2, lambda key: GRULayer(16, key=key), key=key, hidden_size=16, layers=2)`
+    By default there is one layer, with no norm or skip connection:
+
+        Stack(3, 2, lambda key: GRULayer(16, key=key), key=key, hidden_size=16, layers=2)
 
     Args:
         make_layer: A function from a PRNG key to a layer of width `hidden_size`, or a sequence of

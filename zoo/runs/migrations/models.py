@@ -5,6 +5,7 @@ layers with some options; the rest are in `retired.py`.
 """
 
 import re
+from functools import partial
 from typing import Any
 
 _OURS = "gated-rnn-zoo"
@@ -49,10 +50,7 @@ def upgrade_model(model: dict[str, Any]) -> dict[str, Any]:
     if "mlstm" in layers:
         options.setdefault("mlstm.multiple_of", 1)
     if "linear-attention" in layers:
-        for layer in model["layers"]:
-            layer["name"] = _rename_layer(layer["name"])
-        for part in ("options", "changed"):
-            model[part] = {_rename_layer(k): _rename_layer(v) for k, v in model[part].items()}
+        _rename_linear_attention(model)
     return model
 
 
@@ -63,14 +61,14 @@ def upgrade_arrays(arrays: dict[str, Any], old_model: dict[str, Any]) -> dict[st
     is the same, so an optimiser's state that is not stored by path needs no change.
     """
     layers = _built_in_layers(old_model)
+    if not layers:
+        return arrays
     blocks_per_layer = 2 if old_model["options"].get("mlp_ratio") else 1
 
     def flatten(match: re.Match[str]) -> str:
         layer = layers[int(match["block"]) // blocks_per_layer % len(layers)]
         return match["layer"] if layer in ("lru", "s5") else match[0]
 
-    if not layers:
-        return arrays
     nested = re.compile(r"(?P<layer>blocks\.(?P<block>\d+)\.layer\.recurrence\.)recurrence\.")
     return {nested.sub(flatten, name, count=1): array for name, array in arrays.items()}
 
@@ -80,8 +78,15 @@ def _built_in_layers(model: dict[str, Any]) -> list[str | None]:
     return [x["name"] if x.get("package") == _OURS else None for x in model.get("layers", ())]
 
 
-def _rename_layer(value: Any) -> Any:
-    """Rename the layer `linear-attention` in a pattern, or in `LAYER.OPTION`."""
-    if not isinstance(value, str):
-        return value
-    return re.sub(r"(^|\+)linear-attention(?=$|\+|\.\w+$)", r"\1linear-mha", value)
+def _rename_linear_attention(model: dict[str, Any]) -> None:
+    """Call that layer `linear-mha`: in the list of layers, the pattern and `LAYER.OPTION`."""
+    rename = partial(re.sub, r"(^|\+)linear-attention(?=$|\+|\.\w+$)", r"\1linear-mha")
+    pattern = "+".join(layer["name"] for layer in model["layers"])
+    patterns = [name for name, value in model["options"].items() if value == pattern]
+    for layer in model["layers"]:
+        layer["name"] = rename(layer["name"])
+    for part in ("options", "changed"):
+        model[part] = {
+            rename(name): rename(value) if name in patterns else value
+            for name, value in model[part].items()
+        }
