@@ -1,4 +1,4 @@
-"""Scores with standard errors, on held-out data at the end and on validation data as a seed trains."""
+"""Scores with standard errors: on held-out data, and on validation data as a seed trains."""
 
 import math
 from collections.abc import Callable, Iterable
