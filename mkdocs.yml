@@ -72,10 +72,11 @@ plugins:
             extensions: [docs/site/api.py]
             filters: public
             members_order: [__all__, source]
+            group_by_category: false
             merge_init_into_class: true
             separate_signature: true
             show_signature_annotations: true
-            line_length: 88
+            line_length: 76
             docstring_section_style: list
             show_source: false
             show_symbol_type_heading: true
