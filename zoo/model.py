@@ -205,10 +205,7 @@ def as_inputs(model: SequenceModel, inputs: Inputs, in_size: int | None = None) 
         inputs: Token ids, or feature vectors, which are returned unchanged.
         in_size: The vocabulary size, for a model that has no `in_size`.
     """
-    if not is_ids(inputs) or _gathers(model):
-        return inputs
-    size = vocabulary_size(model, in_size)
-    return one_hot(check_ids(model, inputs, size), size)
+    return inputs if _gathers(model) else _encode(model, inputs, in_size=in_size)[0]
 
 
 @no_type_check

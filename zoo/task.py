@@ -273,27 +273,3 @@ def is_finite(task: Task) -> bool:
 def sequence_length(task: Task) -> int:
     """The number of positions in an example."""
     return eqx.filter_eval_shape(lambda: task.sample(jax.random.key(0))).inputs.shape[0]
-
-
-# Being removed: use the task's members, and `with_one_hot`.
-with_rows = with_one_hot
-
-
-def sampler(task: Task) -> Callable[[PRNGKeyArray], Example]:
-    return task.sample
-
-
-def max_scored(task: Task) -> int | None:
-    return task.max_scored
-
-
-def scored_suffix(task: Task) -> int | None:
-    return task.scored_suffix
-
-
-def baselines(task: Task) -> dict[str, Predictor]:
-    return dict(task.baselines())
-
-
-def reference(task: Task) -> SequenceModel | None:
-    return task.reference()

@@ -12,7 +12,7 @@ from support import Leaky, RunningSum, strict_json
 import zoo
 from zoo.registry import LAYERS, MODELS, TASKS
 from zoo.testing import run_checks
-from zoo.testing._models import ModelChecks
+from zoo.testing._checks import ModelChecks
 
 
 def with_scan(fault):

@@ -9,8 +9,7 @@ from jaxtyping import PRNGKeyArray
 
 from zoo.errors import ZooError
 from zoo.registry import LAYERS, MODELS, TASKS, Entry, Factory, loading
-from zoo.testing._models import ModelChecks
-from zoo.testing._tasks import TaskChecks
+from zoo.testing._checks import ModelChecks, TaskChecks
 from zoo.training.building import blame, shapes_of, size_in_bytes
 from zoo.training.checks import bytes_to_train, require_room
 from zoo.training.devices import memory_limit
@@ -95,7 +94,7 @@ def run_checks(
     sizes: tuple[int, ...] | None = None,
     lengths: Iterable[int] = LENGTHS,
 ) -> dict[str, str | None]:
-    """Map each check's name to its problem, or to `None`. If the first fails, none follow."""
+    """Map each check's name to its problem, or to `None`. Stop early if the first fails."""
     resolved, sizes = entry.resolve(options), sizes or _SIZES[entry.kind]
     if resolved.get("tie") is True:
         sizes = sizes[:1] * len(sizes)
