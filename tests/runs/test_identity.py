@@ -39,16 +39,16 @@ def files(cli, tmp_path, monkeypatch):
 
 @pytest.fixture
 def in_this_process(monkeypatch):
-    """Orders go to no worker. Returns those that were given out."""
+    """Work goes to no worker. Returns those that were given out."""
     given = []
 
     def run(_pool, groups, on_end):
         for order in (order for group in groups.values() for order in group):
             given.append(order)
-            order.fulfil()
+            order.execute()
             on_end(order)
 
-    monkeypatch.setattr("zoo.experiments.local.Pool.run", run)
+    monkeypatch.setattr("zoo.experiments.pool.Pool.run", run)
     return given
 
 
@@ -166,8 +166,8 @@ def test_a_run_that_two_versions_of_the_library_trained_is_neithers(cli, monkeyp
 
 @pytest.mark.slow
 def test_a_sweep_scores_with_the_code_that_it_trained(files, in_this_process, monkeypatch):
-    resume = zoo.api.resume
-    monkeypatch.setattr(zoo.api, "resume", lambda *a, **k: (resume(*a, **k), edit("helper.py")))
+    resume = zoo.resume
+    monkeypatch.setattr(zoo, "resume", lambda *a, **k: (resume(*a, **k), edit("helper.py")))
     sweep = Sweep(
         "mine.py:Mine", "icl-regression", steps=2, optimizer="sgd", eval_options={"pairs": 12}
     )
@@ -190,7 +190,7 @@ def test_another_model_cannot_take_a_run_over(cli, files):
 def test_format_1_runs_of_two_files_with_one_class_name_stay_apart(files):
     file = next(Path("sweep").glob("Mine*seed1/run.json"))
     edit(file, "mine.py:", "other.py:")
-    assert [len(group.trials) for group in collect(Path("sweep"))] == [2, 1, 1]
+    assert [len(group.seeds) for group in collect(Path("sweep"))] == [2, 1, 1]
 
 
 def test_a_plugin_counts_by_its_version(monkeypatch):

@@ -212,18 +212,18 @@ for seeds in (2, 4):
 @pytest.mark.slow
 def test_a_sweep_that_has_room_trains_rates_and_seeds_as_one_batch(tmp_path):
     script = """
-import zoo.training.runners as runners
-from zoo.experiments import Sweep, local, run_sweep, worker
+from zoo.experiments import Sweep, pool, run_sweep, work
+from zoo.training import steppers
 
 def run_here(_pool, groups, on_end):
     for group in groups.values():
-        worker.fulfil_all(group)
-        for order in group:
-            on_end(order)
+        work.execute_batch(group)
+        for item in group:
+            on_end(item)
 
-start = runners.FirstOrder.__init__
-runners.FirstOrder.__init__ = lambda self, stages, *a: print(len(stages)) or start(self, stages, *a)
-local.Pool.run = run_here
+start = steppers.first_order
+steppers.first_order = lambda *a, **k: print(len(k["stages"])) or start(*a, **k)
+pool.Pool.run = run_here
 grid = Sweep("elman", "icl-regression", seeds=2, lr=[0.01, 0.03], steps=6, optimizer="adamw")
 run_sweep(grid, "sweep")
 """
