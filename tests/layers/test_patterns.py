@@ -129,14 +129,14 @@ def test_a_sweep_over_layers_has_one_backbone_and_a_row_for_each(cli, mine):
         'layers = ["lstm", "mine.py:Mine+mamba"]\nmodels = "gru"\ntasks = "mqar"\n'
         "[model_options]\nmlp_ratio = 2\nmamba.state_size = [2, 4]\n"
     )
-    records = [point.record["model"] for point in expand(read_sweep("grid/g.toml"))]
-    assert [record["changed"] for record in records] == [
+    records = [point.job.config.model for point in expand(read_sweep("grid/g.toml"))]
+    assert [record.changed for record in records] == [
         {"mlp_ratio": 2},
         {"mlp_ratio": 2, "pattern": "lstm"},
         {"mlp_ratio": 2, "pattern": "mine+mamba", "mamba.state_size": 2},
         {"mlp_ratio": 2, "pattern": "mine+mamba", "mamba.state_size": 4},
     ]
-    assert [list(record["code"]) for record in records] == [[], [], ["mine.py"], ["mine.py"]]
+    assert [list(record.code) for record in records] == [[], [], ["mine.py"], ["mine.py"]]
 
 
 @pytest.mark.slow

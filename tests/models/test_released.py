@@ -64,7 +64,8 @@ def test_a_key_builds_the_released_weights_and_function(name):
     module, _, name = case["name"].rpartition(":")
     if module:
         pytest.importorskip(module)
-    old = {"name": name, "package": module or OURS, "options": case["defaults"] | case["options"]}
+    package = module.replace("_", "-") or OURS
+    old = {"name": name, "package": package, "options": case["defaults"] | case["options"]}
 
     # Outside `jit`, since the models share the compiled code that draws each shape of weight.
     model = build(old, key=jax.random.key(7))

@@ -46,6 +46,9 @@ def upgrade_model(model: dict[str, Any]) -> dict[str, Any]:
             changed[option] = options[option]
             if options[option] == default:
                 del changed[option]
+    if model["package"] == "zoo-mingru":
+        # Its models had a GLU after each layer by default, which format 1 does not record.
+        changed["output_gate"] = options.setdefault("output_gate", "glu")
     layers = _built_in_layers(model)
     if "mlstm" in layers:
         options.setdefault("mlstm.multiple_of", 1)
