@@ -316,3 +316,9 @@ def test_weights_that_are_not_finite_get_a_no(tiny_task):
     rnn = jax.tree.map(lambda w: w * np.nan, analysis.attention_to_rnn(tiny_task.reference()))
     found = analysis.analyze(rnn, tiny_task)
     assert found.is_attention is False and "not finite" in found.skipped["pruning"]
+
+
+def test_a_probe_on_one_sequence_is_declined_and_not_scored_as_perfect(tiny_task):
+    layer = tiny_task.reference()
+    with pytest.raises(analysis.NotApplicable, match="at least two sequences"):
+        analysis.linear_probes(layer, layer, np.ones((1, 8, 1)))
