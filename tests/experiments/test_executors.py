@@ -232,7 +232,7 @@ def test_memory_is_estimated_for_the_jobs_device(cli, interrupted):
         (record,) = Path(f"{gpus}").glob("*/run.json")
         needed.append(json.loads(record.read_text())["footprint"]["bytes"])
     # A GPU's associative scan keeps Mamba's float32 state at every position; a CPU's does not.
-    mixer = job.model_outline.blocks[0].layer
+    mixer = job.model_outline.blocks[0].layer.recurrence
     states = 4 * mixer.a_log.size * 512 * job.config.recipe.stages[0].batch_size
     assert needed[1] > needed[0] + states
 

@@ -10,7 +10,8 @@ from made_runs import score
 from support import Leaky, strict_json, tiered
 
 import zoo
-from zoo.experiments import figures, reproduce, reproducing
+from zoo.experiments import reproduce, reproducing
+from zoo.experiments.experiment import weight_matrices
 from zoo.experiments.grid import expand
 from zoo.experiments.literature import LITERATURE
 from zoo.experiments.reproducing import EXPERIMENTS, experiment_sweeps
@@ -108,7 +109,7 @@ def test_the_figure_of_each_experiment_holds_data(name, shared_runs, monkeypatch
     panels = drawn[name].axes
     assert len(panels) >= len({sweep["tasks"] for sweep in sweeps})
     for panel in panels:
-        if experiment.figure is figures.weight_matrices:
+        if experiment.figure is weight_matrices:
             (image,) = panel.images
             # Text and frames are grey; only weights have colour.
             assert (np.ptp(image.get_array()[..., :3], axis=-1) > 0.2).mean() > 0.1

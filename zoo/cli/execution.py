@@ -1,9 +1,6 @@
 """The flags that say where a command's many runs train."""
 
-import functools
-import inspect
 import os
-from collections.abc import Callable
 from typing import Annotated, Any
 
 from typer import Option
@@ -13,27 +10,6 @@ from zoo import interrupts
 from zoo.cli import flags
 from zoo.cli.display import note
 from zoo.errors import ZooError, require_choice
-
-
-def with_execution(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the flags below, in place of its argument `execution`.
-
-    That argument gets the keywords of `run_sweep`: `device`, `workers`, `cluster` and `progress`.
-    """
-    own = inspect.signature(_execution).parameters
-
-    @functools.wraps(command)
-    def with_flags(**given: Any) -> None:
-        execution = _execution(**{name: given.pop(name) for name in own})
-        command(**given, execution=execution)
-
-    parameters = []
-    for parameter in inspect.signature(command).parameters.values():
-        parameters += own.values() if parameter.name == "execution" else [parameter]
-    parameters = [x.replace(kind=inspect.Parameter.KEYWORD_ONLY) for x in parameters]
-    with_flags.__signature__ = inspect.Signature(parameters)  # pyright: ignore[reportAttributeAccessIssue]
-    with_flags.__annotations__ = {x.name: x.annotation for x in parameters}
-    return with_flags
 
 
 def _execution(
@@ -53,6 +29,7 @@ def _execution(
         Option(metavar="KEY[=VALUE]", help="Any other option of sbatch, such as account=mine."),
     ] = None,
 ) -> dict[str, Any]:
+    """These flags as keywords of `run_sweep`."""
     require_choice("cluster", cluster.lower(), ("local", "slurm"))
     # This process shares the GPUs with its workers, and by default JAX would take 75% of one.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -67,6 +44,9 @@ def _execution(
         )
     interrupts.advise("Run the same command again to continue.")
     return {"device": device, "workers": workers, "cluster": slurm, "progress": _note_ended}
+
+
+with_execution = flags.with_flags("execution", _execution)
 
 
 def _sbatch_options(given: list[str]) -> dict[str, str | bool]:

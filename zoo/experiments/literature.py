@@ -3,9 +3,7 @@
 from functools import partial
 from typing import Any
 
-from zoo.experiments.experiment import Experiment
-from zoo.experiments.figures import scaled_accuracies
-from zoo.experiments.tables import Published
+from zoo.experiments.experiment import Experiment, Published, scaled_accuracies
 from zoo.report.comparisons import STATE_SIZE, against, against_position, side_by_side
 
 WORDS, ARITHMETIC = "word-problem", "modular-arithmetic"

@@ -3,9 +3,8 @@
 from functools import partial
 from typing import Any
 
-from zoo.experiments import figures
-from zoo.experiments.experiment import Experiment
-from zoo.experiments.tables import findings
+from zoo.experiments import experiment
+from zoo.experiments.experiment import Experiment, analysis_table
 from zoo.report.comparisons import PARAMETERS, against, setting, side_by_side
 
 LRUS = ["lru-out", "lru-inout", "lru-mlp", "lru-inout-mlp"]
@@ -29,7 +28,7 @@ _PLAIN = {"norm": False, "skip": False}
 
 _UNITS = ["pruned_hidden_units", "pruned_output_units", "memory_units", "forget_units"]
 _MATCH = ["score_kv", "score_q", "polynomial_distance", "is_attention"]
-_identification = partial(findings, keys=_UNITS + _MATCH)
+_identification = partial(analysis_table, keys=_UNITS + _MATCH)
 _loss_by_width = partial(against, x=setting("hidden_size"), metric="loss")
 
 PAPER = {
@@ -38,7 +37,7 @@ PAPER = {
         minutes=4,
         sweeps=[_STUDENT | {"recipe": "fast", "seeds": 8}],
         paper={"seeds": 1},
-        figure=figures.unit_counts,
+        figure=experiment.unit_counts,
         table=_identification,
     ),
     "table1-adamw": Experiment(
@@ -46,7 +45,7 @@ PAPER = {
         minutes=18,
         sweeps=[_STUDENT | {"recipe": "paper", "steps": 200_000, "weight_decay": [1e-4, 0.1]}],
         paper={},
-        figure=figures.unit_counts,
+        figure=experiment.unit_counts,
         table=_identification,
     ),
     "pruning": Experiment(
@@ -54,7 +53,7 @@ PAPER = {
         minutes=90,
         sweeps=[_STUDENT | {"recipe": "paper", "optimizer": ["adamw", "adam"]}],
         paper={},
-        figure=figures.live_units,
+        figure=experiment.live_units,
         table=_identification,
     ),
     "figure2": Experiment(
@@ -62,7 +61,7 @@ PAPER = {
         minutes=2,
         sweeps=[_STUDENT | {"recipe": "fast"}],
         paper={},
-        figure=figures.weight_matrices,
+        figure=experiment.weight_matrices,
     ),
     "figure3a": Experiment(
         finding="At d = 4, loss falls to zero near twice the 14 units needed.",
@@ -132,8 +131,8 @@ PAPER = {
             _sweep(["gated-rnn"], REGRESSION, recipe="fast", seeds=4, analyze=True),
             _sweep(["gated-rnn"], REGRESSION, recipe="paper", analyze=True),
         ],
-        figure=figures.leading_terms,
-        table=partial(findings, keys=["pruned_hidden_units", "leading_terms", "rest_norm"]),
+        figure=experiment.leading_terms,
+        table=partial(analysis_table, keys=["pruned_hidden_units", "leading_terms", "rest_norm"]),
     ),
     "recall": Experiment(
         finding="Side gating solves recall as attention does; in-out gating finds another way.",
@@ -141,9 +140,10 @@ PAPER = {
         sweeps=[
             _sweep(["gated-rnn", "gated-rnn-side"], "associative-recall", seeds=3, analyze=True)
         ],
-        figure=figures.probe_errors,
+        figure=experiment.probe_errors,
         table=partial(
-            findings, keys=["pruned_hidden_units", "pruned_memory_units", "score_kv", "probe_kv"]
+            analysis_table,
+            keys=["pruned_hidden_units", "pruned_memory_units", "score_kv", "probe_kv"],
         ),
     ),
     "ablation": Experiment(

@@ -8,10 +8,10 @@ import math
 import os
 import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
 from typing import Any, NamedTuple
 
@@ -127,7 +127,7 @@ class _Worker:
         lifeline, self.lifeline = context.Pipe(duplex=False)
         arguments = (calls, lifeline, sys.path, slot.core)
         self.process = context.Process(target=serve, args=arguments, env=slot.variables)
-        with calls, lifeline, _ignoring_ctrl_c():
+        with calls, lifeline, _ctrl_c_blocked():
             self.process.start()
 
     def submit(self, group: str, items: Sequence[WorkItem]) -> None:
@@ -161,13 +161,14 @@ class _Worker:
 
 
 @contextmanager
-def _ignoring_ctrl_c() -> Iterator[None]:
+def _ctrl_c_blocked() -> Iterator[None]:
     """A child inherits this, so that Ctrl-C prints no traceback while its Python starts."""
-    if threading.current_thread() is not threading.main_thread():
+    if not hasattr(signal, "pthread_sigmask"):
         yield
         return
-    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    resource_tracker.ensure_running()  # If a child's start did this, it would unblock Ctrl-C.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

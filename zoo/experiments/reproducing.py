@@ -50,9 +50,12 @@ def reproduce(
 
     # The folder may hold other runs too, such as this experiment's at another budget.
     groups = collect(folder, only={run.run_dir for run in runs})
-    # Runs that are scored under other task options are shown by those scores alone.
-    rescored = [group.trained for group in groups]
-    shown = [group for group in groups if group not in rescored]
+    if any(sweep.eval_options for sweep in sweeps):
+        # Runs that are scored under other task options are shown by those scores alone.
+        rescored = [group.trained for group in groups]
+        shown = [group for group in groups if group not in rescored]
+    else:
+        shown = [group for group in groups if not group.trained]
     experiment, figures = EXPERIMENTS[name], {}
     if figure := experiment.figure(shown):
         figure.set_label(name)
