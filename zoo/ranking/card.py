@@ -1,7 +1,6 @@
-"""A layer's card: its results beside the baselines', as JSON, as a table and as a page."""
+"""A card as people read it: a heading, a table, and a page with figures."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
 from statistics import mean
 from typing import Any
 
@@ -9,110 +8,13 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from zoo.ranking import suite
-from zoo.ranking.candidate import MEASURED_LENGTH, SPEED_BASELINE, Candidate
-from zoo.ranking.leaderboard import CANDIDATE_COLOUR, Row, label_of, results_in, scores_figure
-from zoo.ranking.results import describe
+from zoo.ranking.candidate import MEASURED_LENGTH, SPEED_BASELINE
+from zoo.ranking.leaderboard import CANDIDATE_COLOUR, Row, scores_figure
+from zoo.ranking.results import SkillResult
 from zoo.ranking.training import Finding, SkillRuns
 from zoo.report.style import GREY, new_figure, render
 from zoo.report.tables import Table
 from zoo.report.writing import encode, template
-
-
-@dataclass(frozen=True)
-class Card:
-    """All that `zoo rank` found. `skills` and `findings` are by the skill's name."""
-
-    candidate: Candidate
-    quick: bool
-    speed: float
-    skills: Mapping[str, SkillRuns]
-    findings: Mapping[str, Finding]
-    baselines: list[Row]
-
-    def to_json(self) -> dict[str, Any]:
-        """docs/ranking.md defines each key."""
-        return {
-            "layer": self.candidate.name,
-            "label": label_of(self.candidate.name, self.candidate.options),
-            "suite": suite.VERSION,
-            "quick": self.quick,
-            **asdict(self.candidate.size),
-            "speed": self.speed,
-            "skills": {skill.name: self._skill_to_json(skill) for skill in suite.SKILLS},
-        }
-
-    def _skill_to_json(self, skill: suite.Skill) -> dict[str, Any]:
-        result, finding = self.skills[skill.name].result(), self.findings.get(skill.name)
-        baselines = results_in(self.baselines, skill.name, quick=self.quick)
-        content = {
-            "score": result.score,
-            "spread": list(result.spread) if result.spread else None,
-            "seeds": result.seeds,
-            "grades": result.scores,
-            "rank": result.rank(baselines),
-            "of": len(baselines) + 1,
-            "ties": result.ties(baselines),
-            "lr": result.lr,
-            "rates": {f"{lr:g}": score for lr, score in result.validation.items()},
-            "searched": {f"{lr:g}": scores for lr, scores in result.validation_by_seed.items()},
-            "at_edge": result.at_edge,
-            "trained": result.in_distribution,
-            "improving": result.improving,
-            "diverged": result.diverged,
-            "words": describe(skill, result),
-            "algorithm": finding.words if finding else None,
-        }
-        if result.always_diverged:
-            content |= dict.fromkeys(("score", "spread", "rank", "ties", "lr"))
-        return content
-
-    def to_html(self) -> str:
-        """One page that needs no other file."""
-        content = self.to_json()
-        candidate = content["label"], {name: runs.result() for name, runs in self.skills.items()}
-        figures = {
-            "Scores": scores_figure(self.baselines, quick=self.quick, candidate=candidate),
-            "Length generalisation": self._positions_figure(),
-            "Learning rates": self._search_figure(),
-        }
-        return template("ranking/card.html").render(
-            title=content["label"],
-            card=content,
-            heading=heading(content),
-            table=summary(content),
-            descriptions={skill.name: skill.description for skill in suite.SKILLS},
-            figures={name: render(figure) for name, figure in figures.items()},
-            findings=self.findings,
-            encode=encode,
-        )
-
-    def _positions_figure(self) -> Figure:
-        title = "Each seed's score by position. The training length is shaded."
-        skills = [skill for skill in suite.SKILLS if skill.tasks[0].extrapolates]
-        figure, panels = new_figure(title, 1, len(skills), (5.75, 2.9))
-        for panel, skill in zip(panels, skills, strict=True):
-            panel.axvspan(0, skill.tasks[0].length, color="0.9")
-            for seed in self.skills[skill.name].final(skill.tasks[0]):
-                positions = range(1, len(seed.by_position) + 1)
-                panel.plot(positions, seed.by_position, color=CANDIDATE_COLOUR, alpha=0.6, lw=1)
-            panel.set(title=skill.name, xlabel="position", ylabel="score")
-            panel.set(xmargin=0, ylim=(-0.25, 1.05))
-        return figure
-
-    def _search_figure(self) -> Figure:
-        title = "The dotted line is the chosen learning rate. At a cross, every run diverged."
-        figure, panels = new_figure(title, 1, len(self.skills), (2.3, 2.5))
-        limits = (suite.LEARNING_RATES[0] / 1.5, suite.LEARNING_RATES[-1] * 1.5)
-        for panel, (name, runs) in zip(panels, self.skills.items(), strict=True):
-            result = runs.result()
-            lrs, scores = np.array(list(result.validation.items()), float).T  # None becomes NaN.
-            panel.plot(lrs, scores, "o-", color=CANDIDATE_COLOUR, markersize=4)
-            panel.plot(lrs, np.where(np.isnan(scores), 0, np.nan), "x", color=GREY)
-            panel.axvline(result.lr, color=GREY, linestyle=":", linewidth=1)
-            panel.set(title=name, xlabel="learning rate")
-            panel.set(xscale="log", xlim=limits, ylim=(-0.05, 1.05))
-        panels[0].set_ylabel("validation score")
-        return figure
 
 
 def heading(card: Mapping[str, Any]) -> str:
@@ -148,3 +50,57 @@ def summary(card: Mapping[str, Any]) -> Table:
             }
         rows.append([cells.get(column, "") for column in columns])
     return Table("", columns, rows)
+
+
+def page(
+    card: Mapping[str, Any],
+    skills: Mapping[str, SkillRuns],
+    findings: Mapping[str, Finding],
+    baselines: list[Row],
+) -> str:
+    """The card as HTML that needs no other file."""
+    results = {name: runs.result() for name, runs in skills.items()}
+    figures = {
+        "Scores": scores_figure(baselines, quick=card["quick"], candidate=(card["label"], results)),
+        "Length generalisation": _positions_figure(skills),
+        "Learning rates": _search_figure(results),
+    }
+    return template("ranking/card.html").render(
+        title=card["label"],
+        card=card,
+        heading=heading(card),
+        table=summary(card),
+        descriptions={skill.name: skill.description for skill in suite.SKILLS},
+        figures={name: render(figure) for name, figure in figures.items()},
+        findings=findings,
+        encode=encode,
+    )
+
+
+def _positions_figure(skills: Mapping[str, SkillRuns]) -> Figure:
+    title = "Each seed's score by position. The training length is shaded."
+    shown = [skill for skill in suite.SKILLS if skill.tasks[0].extrapolates]
+    figure, panels = new_figure(title, 1, len(shown), (5.75, 2.9))
+    for panel, skill in zip(panels, shown, strict=True):
+        panel.axvspan(0, skill.tasks[0].length, color="0.9")
+        for seed in skills[skill.name].final(skill.tasks[0]):
+            positions = range(1, len(seed.by_position) + 1)
+            panel.plot(positions, seed.by_position, color=CANDIDATE_COLOUR, alpha=0.6, lw=1)
+        panel.set(title=skill.name, xlabel="position", ylabel="score")
+        panel.set(xmargin=0, ylim=(-0.25, 1.05))
+    return figure
+
+
+def _search_figure(results: Mapping[str, SkillResult]) -> Figure:
+    title = "The dotted line is the chosen learning rate. At a cross, every run diverged."
+    figure, panels = new_figure(title, 1, len(results), (2.3, 2.5))
+    limits = (suite.LEARNING_RATES[0] / 1.5, suite.LEARNING_RATES[-1] * 1.5)
+    for panel, (name, result) in zip(panels, results.items(), strict=True):
+        lrs, scores = np.array(list(result.validation.items()), float).T  # None becomes NaN.
+        panel.plot(lrs, scores, "o-", color=CANDIDATE_COLOUR, markersize=4)
+        panel.plot(lrs, np.where(np.isnan(scores), 0, np.nan), "x", color=GREY)
+        panel.axvline(result.lr, color=GREY, linestyle=":", linewidth=1)
+        panel.set(title=name, xlabel="learning rate")
+        panel.set(xscale="log", xlim=limits, ylim=(-0.05, 1.05))
+    panels[0].set_ylabel("validation score")
+    return figure

@@ -4,16 +4,18 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from contextvars import copy_context
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from zoo._validation import MAX_INTEGER, Integer, parse
 from zoo.errors import ZooError
 from zoo.experiments.sweeping import Sweeper
+from zoo.ranking import leaderboard, suite
 from zoo.ranking.candidate import Candidate, SpeedTest
-from zoo.ranking.card import Card
-from zoo.ranking.leaderboard import read_rows
-from zoo.ranking.training import analyze_best, train_suite
+from zoo.ranking.card import page
+from zoo.ranking.results import describe
+from zoo.ranking.training import Finding, SkillRuns, analyze_best, train_suite
 from zoo.registry import loading
 from zoo.registry.pattern import Pattern
 from zoo.registry.provenance import one_version
@@ -74,8 +76,45 @@ def rank(
         with ThreadPoolExecutor(1) as thread:  # The analyses leave a core free to compile on.
             speed_test = thread.submit(copy_context().run, SpeedTest, candidate, device[0])
             findings = analyze_best(candidate, sweeper, skills)
-    speed = speed_test.result().relative_speed()
-    card = Card(candidate, quick, speed, skills, findings, read_rows())
-    content = card.to_json() | {"page": str(folder / _PAGE)}
-    write_outputs(folder, {_PAGE: card.to_html(), _JSON: to_json(content, indent=2) + "\n"})
+    rows = leaderboard.read_rows()
+    card = {
+        "layer": candidate.name,
+        "label": leaderboard.label_of(candidate.name, options),
+        "suite": suite.VERSION,
+        "quick": quick,
+        **asdict(candidate.size),
+        "speed": speed_test.result().relative_speed(),
+        "skills": {k: _skill_to_json(skills[k], findings.get(k), rows, quick) for k in skills},
+        "page": str(folder / _PAGE),
+    }
+    html = page(card, skills, findings, rows)
+    write_outputs(folder, {_PAGE: html, _JSON: to_json(card, indent=2) + "\n"})
+    return card
+
+
+def _skill_to_json(
+    runs: SkillRuns, finding: Finding | None, rows: list[leaderboard.Row], quick: bool
+) -> dict[str, Any]:
+    """docs/ranking.md defines each key."""
+    result, baselines = runs.result(), leaderboard.results_in(rows, runs.skill.name, quick=quick)
+    content = {
+        "score": result.score,
+        "spread": list(result.spread) if result.spread else None,
+        "seeds": result.seeds,
+        "grades": result.scores,
+        "rank": result.rank(baselines),
+        "of": len(baselines) + 1,
+        "ties": result.ties(baselines),
+        "lr": result.lr,
+        "rates": {f"{lr:g}": score for lr, score in result.validation.items()},
+        "searched": {f"{lr:g}": scores for lr, scores in result.validation_by_seed.items()},
+        "at_edge": result.at_edge,
+        "trained": result.in_distribution,
+        "improving": result.improving,
+        "diverged": result.diverged,
+        "words": describe(runs.skill, result),
+        "algorithm": finding.words if finding else None,
+    }
+    if result.always_diverged:
+        content |= dict.fromkeys(("score", "spread", "rank", "ties", "lr"))
     return content

@@ -50,10 +50,10 @@ class SuiteTask:
     name: str
     options: Mapping[str, Any]
     steps: int
-    batch_size: int
-    trivial: str
-    stop_at: str
     difficulties: tuple[Difficulty, ...]
+    batch_size: int = 32
+    trivial: str = "chance"
+    stop_at: str = "accuracy=0.99"
     eval_options: Mapping[str, Any] = field(default_factory=dict)
 
     @property
@@ -86,8 +86,6 @@ def _word_problem(group: str, steps: int) -> SuiteTask:
         "word-problem",
         {"group": group, "length": 16},
         steps=steps,
-        batch_size=32,
-        trivial="chance",
         stop_at="loss=1e-5",  # So low because gates must saturate to hold a state for long.
         difficulties=(
             Difficulty("length 64", easy=True, positions=range(32, 64)),
@@ -103,15 +101,13 @@ _RECALL = SuiteTask(
     {"vocab_size": 16, "length": 12, "pairs": 3},
     steps=1500,
     batch_size=64,
-    trivial="chance",
-    stop_at="accuracy=0.99",
     difficulties=(Difficulty("3 pairs", easy=True),),
 )
 # Trained on 12 pairs alone, even attention stays on a plateau, so training mixes in fewer.
-_HARD_RECALL = replace(
-    _RECALL,
-    options={"vocab_size": 32, "length": 48, "pairs": 12, "min_pairs": 2},
-    batch_size=32,
+_HARD_RECALL = SuiteTask(
+    "mqar",
+    {"vocab_size": 32, "length": 48, "pairs": 12, "min_pairs": 2},
+    steps=1500,
     difficulties=(Difficulty("12 pairs"),),
     eval_options={"min_pairs": 12},
 )
@@ -119,9 +115,6 @@ _COPY = SuiteTask(
     "selective-copy",
     {"length": 16, "tokens": 4},
     steps=1000,
-    batch_size=32,
-    trivial="chance",
-    stop_at="accuracy=0.99",
     difficulties=(Difficulty("4 tokens", easy=True),),
 )
 _HARD_COPY = replace(
@@ -131,7 +124,6 @@ _REGRESSION = SuiteTask(
     "icl-regression",
     {"x_size": 3, "y_size": 3, "pairs": 12},
     steps=1000,
-    batch_size=32,
     trivial="zero",
     stop_at="loss=0.005",
     difficulties=(Difficulty("3 dimensions", easy=True),),
