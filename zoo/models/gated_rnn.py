@@ -155,11 +155,8 @@ class GatedRNN(SequenceModel, Prunable, Shrinkable, Gathering, Selecting):
         """The weights in float64, if this is one diagonal layer with bilinear or side gates."""
         if isinstance(self.body, Stack) or self.readout is None:
             return None
-        before, recurrence, after = (
-            self.body.input_gate,
-            self.body.recurrence,
-            self.body.output_gate,
-        )
+        before, after = self.body.input_gate, self.body.output_gate
+        recurrence = self.body.recurrence
         if not (
             isinstance(before, BilinearGate)
             and isinstance(recurrence, DiagonalLayer)

@@ -47,13 +47,14 @@ class _MatrixLayer(layers.AbstractMatrixLayer):
     ) -> None:
         self.shape = layers.state_shape(width, heads, state_size, expand)
         _, key_size, value_size = self.shape
-        channels, inner = key_size if rule == "mamba2" else heads * key_size, expand * width
+        channels = key_size if rule == "mamba2" else heads * key_size
+        inner = expand * width
         sizes, keys = (channels, channels, inner), iter(jax.random.split(key, 10))
         self.to_qkv = tuple(Linear(width, size, key=next(keys)) for size in sizes)
         self.convs = tuple(CausalConv(n, conv_size, key=next(keys)) for n in sizes if conv_size)
-        self.decay = (
-            None if rule == "deltanet" else _decay(rule, width, heads, channels, next(keys))
-        )
+        self.decay = None
+        if rule != "deltanet":
+            self.decay = _decay(rule, width, heads, channels, next(keys))
         self.to_beta = Linear(width, heads, key=next(keys)) if "deltanet" in rule else None
         self.to_side = None if rule == "deltanet" else Linear(width, inner, key=next(keys))
         self.d = jnp.ones(heads) if rule == "mamba2" else None
