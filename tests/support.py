@@ -35,7 +35,7 @@ def tiered(cases, quick):
 
 def small(name):
     """Options that keep a model quick to compile."""
-    wishes = {"hidden_size": 8, "layers": 1, "state_size": 3, "capacity": 80}
+    wishes = {"hidden_size": 8, "layers": 1, "state_size": 4, "capacity": 80}
     return {key: value for key, value in wishes.items() if key in MODELS.get(name).options}
 
 
