@@ -21,7 +21,7 @@ from zoo.registry.pattern import Pattern
 from zoo.registry.provenance import one_version
 from zoo.runs.directory import slug
 from zoo.runs.files import check_outputs, to_json, write_outputs
-from zoo.runs.migrations.cards import adopt_card
+from zoo.runs.migrations.outputs import adopt_card
 from zoo.training.devices import select_devices
 
 _PAGE, _JSON = "card.html", "card.json"

@@ -17,7 +17,7 @@ from zoo.report.style import render
 from zoo.report.tables import Table, result_tables
 from zoo.runs.directory import slug
 from zoo.runs.files import check_outputs, write_outputs
-from zoo.runs.migrations.reports import adopt_report
+from zoo.runs.migrations.outputs import adopt_report
 
 REPORT_FOLDER = "report"
 
