@@ -1,10 +1,12 @@
 """Which subclasses keep a fast path. tests/layers and tests/models check what they compute."""
 
+import equinox as eqx
 import jax.numpy as jnp
 import pytest
 from support import KEY
 
-from zoo.hooks import Spectral, fold
+import zoo
+from zoo.hooks import Foldable, Gathering, Selecting, Spectral, fold
 from zoo.layers import Linear
 
 
@@ -54,3 +56,9 @@ def test_a_hook_must_be_inherited():
             return jnp.ones(1)
 
     assert not isinstance(Named(), Spectral)
+
+
+@pytest.mark.parametrize("name", zoo.list_layers())
+def test_no_layer_has_a_fast_path_that_an_edited_copy_of_its_file_would_keep(name):
+    layer = eqx.filter_eval_shape(zoo.create_layer, name, 8, key=KEY)
+    assert not isinstance(layer, Foldable | Gathering | Selecting)

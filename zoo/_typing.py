@@ -52,5 +52,11 @@ def _summarise(report: str) -> str:
         return report
     axes = re.findall(r"^(\w+=[\d(), ]+)$", report, re.MULTILINE)
     where = f" with {', '.join(axes)}" if axes else ""
-    hint = " Use jax.vmap for a batch or for heads." if "Array" in found[3] else ""
-    return f"argument '{found[1]}' must be {found[3]}{where}, but is {found[2]}.{hint}"
+    wanted = re.sub(r"(?:jaxtyping\.)?(\w+)\[[\w.]+, '([^']*)'\]", _spell_shape, found[3])
+    return f"argument '{found[1]}' must be {wanted}{where}, but is {found[2]}."
+
+
+def _spell_shape(annotation: re.Match[str]) -> str:
+    """`Float[Array, 'time #keys']` as `a float array of shape (time, keys or 1)`."""
+    axes = (f"{axis[1:]} or 1" if axis[0] == "#" else axis for axis in annotation[2].split())
+    return f"a {annotation[1].lower()} array of shape ({', '.join(axes)})"

@@ -92,8 +92,13 @@ class Recipe:
 
     @property
     def guided(self) -> bool:
-        """Whether training is steered towards a small network, not left to the optimiser."""
+        """Whether a penalty, pruning or Levenberg-Marquardt steer it to a small, exact network."""
         return any(s.is_penalised or s.shrink or s.optimizer == SECOND_ORDER for s in self.stages)
+
+    @property
+    def shrinks(self) -> bool:
+        """Whether any stage ends by dropping units."""
+        return any(stage.shrink for stage in self.stages)
 
     @property
     def decays(self) -> bool:
@@ -106,7 +111,7 @@ class Recipe:
         parts = list(dict.fromkeys(stage.optimizer for stage in self.stages))
         if any(stage.is_penalised for stage in self.stages):
             parts.append("sparsity penalty")
-        if any(stage.shrink for stage in self.stages):
+        if self.shrinks:
             parts.append("shrinking")
         return f"{self.name} ({', '.join(parts)})"
 
@@ -119,7 +124,7 @@ class Recipe:
             start += stage.steps
         return start, self.stages[-1]
 
-    def changed(self, **changes: Any) -> "Recipe":
+    def with_stage_fields(self, **changes: Any) -> "Recipe":
         """The recipe with these fields changed in every first-order stage."""
         stages = (s if s.optimizer == SECOND_ORDER else replace(s, **changes) for s in self.stages)
         return replace(self, stages=tuple(stages))
@@ -184,7 +189,7 @@ class Settings:
     One with `compare=False` changes nothing but rounding, and is no part of the run's identity.
     """
 
-    recipe: Recipe | Annotated[str, any_case] = "fast"
+    recipe: Annotated[str, any_case] | Recipe = "fast"
     """How to train: fast, general or paper."""
     stop_at: Annotated[Target, BeforeValidator(_read_target), PlainSerializer(str)] | None = None
     """End a seed at this validation score, such as accuracy=0.99."""
@@ -251,8 +256,8 @@ class Component(Plugin):
         """A model's layers as they were spelled, if it has a pattern of them."""
         return "+".join(layer.name for layer in self.layers) or None
 
-    def essence(self) -> list[Any]:
-        """What it is, wherever its files are."""
+    def identity_fields(self) -> list[Any]:
+        """What counts towards a run's identity, which the place of its files does not."""
         return [self.short_name, self.options | self.changed, self.code_digest]
 
 
@@ -286,12 +291,12 @@ class Config(Settings):
     def identity(self) -> str:
         """A digest of all but the seeds. Runs of one identity are repeats of one experiment."""
         counted = {member.name for member in fields(Config) if member.compare}
-        essence = dump(self, include=counted - {"seeds", "optimizers"})
-        essence |= {"model": self.model.essence(), "task": self.task.essence()}
-        for stage in essence["recipe"]["stages"]:
+        parts = dump(self, include=counted - {"seeds", "optimizers"})
+        parts |= {"model": self.model.identity_fields(), "task": self.task.identity_fields()}
+        for stage in parts["recipe"]["stages"]:
             if plugin := self.optimizers.get(stage["optimizer"]):
                 stage["optimizer"] = [plugin.short_name, plugin.code_digest]
-        return digest(essence)
+        return digest(parts)
 
     @property
     def identity_without_lr(self) -> str:
@@ -300,7 +305,7 @@ class Config(Settings):
 
     def with_lr(self: C, lr: float) -> C:
         """The same at another learning rate, in every stage."""
-        return replace(self, recipe=self.recipe.changed(lr=lr))
+        return replace(self, recipe=self.recipe.with_stage_fields(lr=lr))
 
 
 def digest(value: Any) -> str:

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable
 
+WAY_OUT = "Restore it, or take the weights into a new run with zoo train --init-from."
+"""The advice where a run's code or data has changed."""
+
 
 class ZooError(ValueError):
     """Bad input. The message names the cause; the command line prints it and exits with 2."""

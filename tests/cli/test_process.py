@@ -67,7 +67,7 @@ import jax, numpy as np
 from zoo.training.planning import plan
 matrices = np.random.default_rng(0).normal(size=(8, 256, 32, 32)) + 9 * np.eye(32)
 solve = jax.jit(lambda stacks: [jax.scipy.linalg.solve_triangular(x, x) for x in stacks])
-with plan("lstm", "mqar").settings():
+with plan("lstm", "mqar").jax_context():
     for _ in range(30):
         jax.block_until_ready(solve(matrices))
 """
@@ -86,7 +86,7 @@ def test_unbatched_linear_algebra_gives_the_same_values():
         return factors, jnp.linalg.cholesky(square), gradient
 
     wanted = jax.jit(everything)(x)
-    with plan("lstm", "mqar").settings():
+    with plan("lstm", "mqar").jax_context():
         assert_close(jax.jit(everything)(x), wanted, 1e-5)
 
 

@@ -30,7 +30,7 @@ def finish(run, job, *_):
     print("from the plugin")
 
 if "conftest" not in sys.modules:
-    zoo.training.train._finish = finish
+    zoo.training.train._train_to_end = finish
 """
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import zoo
 from zoo.registry import MODELS, TASKS
-from zoo.registry.options import settings, summary
+from zoo.registry.options import option_grid, summary
 from zoo.registry.values import convert, storable
 
 
@@ -89,9 +89,9 @@ def test_a_bad_value_is_refused(kind, given, words):
 
 def test_several_values_of_an_option_under_two_spellings_are_refused():
     options = TASKS.get("icl-regression").options
-    assert settings(options, {"Pairs": "4,8"}) == [{"pairs": 4}, {"pairs": 8}]
+    assert option_grid(options, {"Pairs": "4,8"}) == [{"pairs": 4}, {"pairs": 8}]
     with pytest.raises(zoo.ZooError, match="'pairs' and 'Pairs' are one option"):
-        settings(options, {"pairs": 4, "Pairs": 8})
+        option_grid(options, {"pairs": 4, "Pairs": 8})
 
 
 def test_a_literal_that_an_earlier_run_stored_is_read():

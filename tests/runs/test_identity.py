@@ -4,6 +4,7 @@ import shutil
 import sys
 from contextlib import closing
 from dataclasses import replace
+from hashlib import sha256
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -193,6 +194,13 @@ def test_format_1_runs_of_two_files_with_one_class_name_stay_apart(files):
     assert [len(group.seeds) for group in collect(Path("sweep"))] == [2, 1, 1]
 
 
+def test_two_layers_of_one_file_have_the_digest_that_stored_runs_hold(files):
+    Path("two.py").write_text("from zoo.layers import GRULayer as A, LSTMLayer as B")
+    once = sha256(Path("two.py").read_bytes()).hexdigest()
+    code = plan(None, "mqar", layer="two.py:A+two.py:B").config.model.code
+    assert code == {"two.py": sha256(2 * once.encode()).hexdigest()}
+
+
 def test_a_plugin_counts_by_its_version(monkeypatch):
     before = identity("mingru")
     monkeypatch.setattr("importlib.metadata.Distribution.version", "9.9")
@@ -248,6 +256,7 @@ def forget_outputs(folder):
     checkpoint = Checkpoint.newest(RunDirectory(folder), 0)
     del checkpoint.metadata["fingerprint"]
     checkpoint.save(RunDirectory(folder))
+    RunDirectory(folder).write(replace(RunDirectory(folder).read(), library=None))
 
 
 def test_a_run_that_stored_no_outputs_opens_only_with_its_own_files(cli, files):

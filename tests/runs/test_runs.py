@@ -18,6 +18,8 @@ import zoo
 from zoo.runs.checkpoint import Checkpoint
 from zoo.runs.directory import RunDirectory, exclusive
 from zoo.runs.schema import FORMAT_VERSION
+from zoo.training.snapshots import restore_snapshot
+from zoo.training.stored import Code, stored_job
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -217,6 +219,16 @@ def test_a_stored_run_of_each_format_opens_whole(cli, version):
         assert now["eval"] == pytest.approx(then["eval"], rel=1e-3)
         assert now["baselines"]["gd"] == pytest.approx(then["baselines"]["gd"], rel=1e-4)
     assert cli("report", folder).status == 0
+
+
+@pytest.mark.parametrize("stage", [{"warmup": 2}, {"warmup": -1}, {"optimizer": "SOAP"}])
+def test_an_older_run_opens_with_settings_that_are_now_written_otherwise(tmp_path, stage):
+    run = RunDirectory(shutil.copytree(STORED / "format-2" / "interrupted", tmp_path / "run"))
+    record = json.loads((run.path / "run.json").read_text())
+    record["recipe"]["stages"][0] |= stage
+    (run.path / "run.json").write_text(json.dumps(record))
+    job = stored_job(run, Code(), training=True)
+    assert restore_snapshot(Checkpoint.newest(run, 0), job).step == 12
 
 
 @pytest.mark.slow

@@ -12,9 +12,9 @@ from support import KEY, strict_json, tiered
 
 import zoo
 from zoo.training import Recipe, Stage
+from zoo.training.assessment import repeated_share, sequences
 from zoo.training.batches import draw
 from zoo.training.compiling import run_once
-from zoo.training.results import repeated_share, sequences
 from zoo.training.scoring import by_position, score
 
 ORDERS = {"Z2": 2, "Z60": 60, "S3": 6, "S4": 24, "A5": 60, "S5": 120}

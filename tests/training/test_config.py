@@ -41,6 +41,8 @@ def test_a_record_is_its_dump():
         (lambda: Stage("adam", 5, lr="fast"), "lr must be a number, got 'fast'"),
         (lambda: Stage("adam", 5, momentum=0.9), "'momentum' is unknown"),
         (lambda: plan("lstm", "mqar", batchsize=8), "Did you mean 'batch_size'?"),
+        (lambda: plan("gru", "mqar", shrink=0.1), "needs a model that can drop units"),
+        (lambda: plan("gru", "mqar", recipe=5), "must be a string, got 5"),
         (lambda: plan("lstm", "mqar", stop_at="loss=low"), "must be a number, got 'low'"),
         (lambda: plan("lstm", "mqar", recipe=zoo.training.Recipe("own", ())), "has no stages"),
     ],

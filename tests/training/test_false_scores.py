@@ -78,7 +78,7 @@ def test_a_look_ahead_behind_a_shut_gate_is_refused_before_it_trains(cli):
 
 
 def test_a_look_ahead_that_only_training_opens_has_no_score(cli, monkeypatch):
-    monkeypatch.setattr("zoo.training.results.unsaturated", lambda model: model)
+    monkeypatch.setattr("zoo.training.assessment.unsaturated", lambda model: model)
     write(PEEKS)
     done = cli("train", *CODE, "--steps", 200, "--optimizer", "adam", "--lr", 0.3, "--out", "run")
     last = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])

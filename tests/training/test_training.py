@@ -163,7 +163,7 @@ def test_the_steps_lower_for_cuda_at_full_precision_with_no_host_callback(name, 
     model, task, stage = job.model_outline, job.task_outline, job.config.recipe.stages[0]
     state = eqx.filter_eval_shape(fresh_state, model, optimizer := job.optimizer(stage))
     span = step.Span(*np.arange(3, dtype=np.int32))
-    with job.settings():
+    with job.jax_context():
         traced = jax.jit(lambda *arrays: step.run_steps(*arrays, optimizer, 2)).trace(
             state, task, KEY, span, hyperparameters(stage)
         )
@@ -247,6 +247,7 @@ def test_recipes():
     assert (stage.optimizer, stage.steps, stage.batch_size) == ("adamw", 781_250, 64)
     assert recipe(task="mqar", recipe="paper").steps == 300_000
     assert plan("gated-rnn", "icl-regression", recipe="paper").model_options["hidden_size"] == 80
+    assert not any(stage.is_penalised for stage in recipe(penalty=0).stages)
     assert recipe().guided and recipe(steps=1001).steps == 1001
     assert not recipe(optimizer="adam").guided and not recipe(recipe="general").guided
     assert not recipe(model_options={"input_gate": "glu"}).guided

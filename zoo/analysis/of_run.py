@@ -14,8 +14,8 @@ from zoo.runs.directory import ANALYSIS_FILE, RunDirectory, slug
 from zoo.runs.files import check_outputs, to_json, write_outputs
 from zoo.runs.migrations import analyses_to_repeat
 from zoo.training.batches import key_for
-from zoo.training.checkpoints import restore_model
 from zoo.training.job import Job
+from zoo.training.snapshots import restore_model
 from zoo.training.stored import Code, newest_checkpoint, open_job, started_seeds
 
 _FILE = Path(ANALYSIS_FILE)
@@ -61,7 +61,7 @@ def analyze(
 
     entries, files = [], {}
     for seed in seeds:
-        with job.settings():
+        with job.jax_context():
             entry, images = _analyze_seed(run, job, seed, names)
         for earlier in stored["seeds"]:
             with suppress(KeyError, TypeError, AttributeError):  # A damaged entry is replaced.

@@ -9,7 +9,7 @@ from zoo.config import digest
 from zoo.experiments.grid import Point
 from zoo.experiments.work import WorkItem
 from zoo.registry.data_file import DataFile
-from zoo.registry.options import settings
+from zoo.registry.options import option_grid
 from zoo.runs.directory import RunDirectory
 from zoo.runs.lr_search import Cost, grid_around, next_lrs
 from zoo.runs.schema import Footprint, Record, SeedResult
@@ -129,7 +129,7 @@ class Plan:
 
 
 def _digest_of_eval_data(point: Point) -> str | None:
-    combinations = settings(point.job.task.options, point.eval_options)
+    combinations = option_grid(point.job.task.options, point.eval_options)
     values = (value for options in combinations for value in options.values())
     digests = [value.digest for value in values if isinstance(value, DataFile)]
     return digest(digests) if digests else None

@@ -1,6 +1,5 @@
 """The LSTM, GRU and Elman layers, with PyTorch's equations and gate order."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,16 +7,16 @@ from jax.nn import sigmoid
 from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
 from zoo.errors import require_positive
-from zoo.hooks import Foldable, Spectral
+from zoo.hooks import Spectral
 from zoo.model import SequenceModel
 from zoo.ops.cell import Arrays, cell_scan, gate_inputs
 from zoo.ops.lstm import lstm_scan
 
 
-class _AbstractCell(SequenceModel, Foldable):
+class _AbstractCell(SequenceModel):
     """The weights of a cell's gates, initialised uniform on `±1/√width`."""
 
-    input_weight: Float[Array, "gates width in"]
+    input_weight: Float[Array, "gates width width"]
     hidden_weight: Float[Array, "gates width width"]
     bias: Float[Array, "gates width"]
 
@@ -31,9 +30,6 @@ class _AbstractCell(SequenceModel, Foldable):
     @property
     def in_size(self) -> int:
         return self.input_weight.shape[2]
-
-    def after(self, matrix: Float[Array, "in raw"]) -> "_AbstractCell":
-        return eqx.tree_at(lambda layer: layer.input_weight, self, self.input_weight @ matrix)
 
     def _zeros(self) -> Float[Array, " width"]:
         return jnp.zeros(self.bias.shape[1], jnp.float32)
@@ -50,13 +46,11 @@ class LSTMLayer(_AbstractCell):
         super().__init__(width, 4, key)
         self.bias = self.bias.at[1].add(1.0)
 
-    after = _AbstractCell.after  # A class that defines `scan` does not inherit it.
-
     def init_state(self) -> Arrays:
         return self._zeros(), self._zeros()
 
     def scan(
-        self, state: Arrays, xs: Float[Array, "time in"]
+        self, state: Arrays, xs: Float[Array, "time width"]
     ) -> tuple[Arrays, Float[Array, "time width"]]:
         return lstm_scan(self.input_weight, self.hidden_weight, self.bias, xs, state)
 
@@ -80,13 +74,11 @@ class GRULayer(_AbstractCell):
         super().__init__(width, 3, key)
         self.candidate_bias = jnp.zeros(width)
 
-    after = _AbstractCell.after
-
     def init_state(self) -> Arrays:
         return (self._zeros(),)
 
     def scan(
-        self, state: Arrays, xs: Float[Array, "time in"]
+        self, state: Arrays, xs: Float[Array, "time width"]
     ) -> tuple[Arrays, Float[Array, "time width"]]:
         projected = gate_inputs(self.input_weight, self.bias, xs)
         bias = jnp.broadcast_to(self.candidate_bias, projected[0].shape)
@@ -110,13 +102,11 @@ class ElmanLayer(_AbstractCell, Spectral):
         """The eigenvalues of `W_h`."""
         return np.linalg.eigvals(np.asarray(self.hidden_weight[0], np.float64))
 
-    after = _AbstractCell.after
-
     def init_state(self) -> Arrays:
         return (self._zeros(),)
 
     def scan(
-        self, state: Arrays, xs: Float[Array, "time in"]
+        self, state: Arrays, xs: Float[Array, "time width"]
     ) -> tuple[Arrays, Float[Array, "time width"]]:
         projected = gate_inputs(self.input_weight, self.bias, xs)
         return cell_scan(_elman, self.hidden_weight, projected, state)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.errors import require_choice, require_positive
-from zoo.hooks import Foldable, fold
 from zoo.layers.conv import CausalConv, uniform_conv
 from zoo.layers.decays import step_bias
 from zoo.layers.linear import Linear, uniform_linear
@@ -17,7 +16,7 @@ from zoo.model import SequenceModel, State, recurrent_field
 from zoo.ops import selective_scan
 
 
-class MambaLayer(SequenceModel, Foldable):
+class MambaLayer(SequenceModel):
     """Mamba: a selective state space behind a short convolution (Gu and Dao 2023).
 
     `W_out((SSM(u) + D ⊙ u) ⊙ silu(W_side x))` with `u = silu(conv(W_in x))`. The SSM is
@@ -82,17 +81,11 @@ class MambaLayer(SequenceModel, Foldable):
     def in_size(self) -> int:
         return self.to_inner.weight.shape[1]
 
-    def after(self, matrix: Float[Array, "width raw"]) -> "MambaLayer | None":
-        folded = (fold(self.to_inner, matrix), fold(self.to_side, matrix))
-        if any(linear is None for linear in folded):
-            return None
-        return eqx.tree_at(lambda layer: (layer.to_inner, layer.to_side), self, folded)
-
     def init_state(self) -> State:
         return self.conv.init_state(), jnp.zeros(self.a_log.shape, jnp.float32)
 
     def scan(
-        self, state: State, xs: Float[Array, "time in"]
+        self, state: State, xs: Float[Array, "time width"]
     ) -> tuple[State, Float[Array, "time width"]]:
         window, u = self.conv.scan(state[0], self.to_inner(xs))
         u = jax.nn.silu(u)

@@ -123,14 +123,14 @@ class SpeedTest:
 
 def _timer(job: Job, device: Any) -> Callable[[], float]:
     task = job.task_outline
-    with job.settings(device):
+    with job.jax_context(device):
         model = job.build_model(0, task)
     ids = np.random.default_rng(0).integers(task.in_size, size=(32, MEASURED_LENGTH), dtype="int32")
     gradient = eqx.filter_grad(lambda model, ids: jax.vmap(model)(ids).mean())
     gradient = run_throughout(gradient, device.platform, small=False)
 
     def seconds() -> float:
-        with job.settings(device):
+        with job.jax_context(device):
             return timeit.timeit(lambda: jax.block_until_ready(gradient(model, ids)), number=1)
 
     seconds()  # The first call compiles.

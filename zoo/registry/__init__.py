@@ -106,6 +106,10 @@ class Registry:
         if self.kind == "model" and name in LAYERS.names():
             return _as_model(LAYERS.get(name))
         nearest = suggest(name, self.names())
+        if self.kind == "layer" and name in MODELS.names():
+            nearest = "That is the name of a model."
+        elif "," in name:
+            nearest = "Only zoo sweep takes several names with commas."
         raise Attributed(f"unknown {self.kind} '{source}'. {nearest}\nSee: zoo list {self.plural}")
 
     def name_of(self, entry: Entry) -> str:

@@ -55,7 +55,10 @@ class Entry:
             signature(self.factory).bind_partial(*_SIZES[self.kind], key=None)
         except (TypeError, ValueError) as error:
             form = ", ".join((*_SIZES[self.kind], "*", "key", "options..."))
-            raise ZooError(f"{self} must be a class or function of ({form}): {error}.") from None
+            message = f"{self} must be a class or function of ({form}): {error}."
+            if self.kind == "model":
+                message += " If it is a layer, name it with --layer (layer= in Python)."
+            raise ZooError(message) from None
 
     def __str__(self) -> str:
         return f"{self.kind} '{self.name}'"

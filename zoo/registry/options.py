@@ -181,7 +181,7 @@ def _refuse_ambiguous(
             )
 
 
-def settings(options: Mapping[str, Option], given: Mapping[str, Any]) -> list[dict[str, Any]]:
+def option_grid(options: Mapping[str, Option], given: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Every combination of a task's options, each given as a value, a list, or text with commas.
 
     What is valid as a single value, such as `1,2` for a tuple, counts as one.

@@ -153,6 +153,8 @@ class RunDirectory:
         file = self.path / RUN_FILE
         if not file.is_file():
             reason = "has no run.json" if self.path.exists() else "does not exist"
+            if inside := min(self.path.glob(f"*/{RUN_FILE}"), default=None):
+                reason = f"is a folder of runs, such as {inside.parent}"
             raise ZooError(f"{self.path} is not a run: it {reason}.")
         try:
             content = json.loads(file.read_bytes())

@@ -32,7 +32,10 @@ def blame(who: str) -> Iterator[None]:
         own = [f for f in frames if f.name in ("__init__", "scan", "init_state", "sample")]
         own = [f for f in own if "/equinox/" not in f.filename and "/jax/" not in f.filename]
         place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-        raise Attributed(f"{who} failed{place}: {summarise(error)}") from error
+        cause = summarise(error)
+        if isinstance(error, StopIteration):
+            cause = "an iterator ran out. If it is one of PRNG keys, split off more."
+        raise Attributed(f"{who} failed{place}: {cause}") from error
 
 
 _UNTRACEABLE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)

@@ -46,7 +46,7 @@ def check_shapes(
     with blame(str(job.model)):
         needed = bytes_to_train(model) + size_in_bytes(task)
     require_room(needed, memory)
-    with job.settings(device):
+    with job.jax_context(device):
         with blame(str(job.task)):
             example = eqx.filter_eval_shape(_try_examples, task, key)
             require_room(needed + batch_size * size_in_bytes(example), memory)
@@ -73,7 +73,7 @@ def check_shapes(
 
 def check_values(job: Job, device: Any = None) -> None:
     """Refuse a task whose examples hold what cannot be learned from or scored."""
-    with job.settings(device), blame(str(job.task)):
+    with job.jax_context(device), blame(str(job.task)):
         task = job.build_task(job.config.seeds[0])
         batches = held_out(task, key_for(job.config.seeds[0], "validation"), "validation", 2**30)
         if is_finite(task):  # What it trains on is other data than its splits.
@@ -106,7 +106,7 @@ def check_decay(job: Job) -> None:
     plugins = (job.config.model, *job.config.model.layers)
     if not job.config.recipe.decays or all(plugin.package == OURS for plugin in plugins):
         return
-    with job.settings(), blame(f"{job.model} on {job.task}"):
+    with job.jax_context(), blame(f"{job.model} on {job.task}"):
         task = job.build_task(job.config.seeds[0])
         model = job.build_model(job.config.seeds[0], task)
         size, key = job.config.recipe.stages[0].batch_size, key_for(job.config.seeds[0], "training")

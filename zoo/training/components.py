@@ -5,10 +5,11 @@ import pkgutil
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from zoo.config import Component, Plugin, digest
+from zoo.config import Component, OptimizerPlugin, Plugin
 from zoo.errors import ZooError
 from zoo.registry import LAYERS, Entry, Registry, loading
 from zoo.registry.data_file import DataFile
@@ -17,6 +18,7 @@ from zoo.registry.pattern import Pattern
 from zoo.registry.provenance import IN_MEMORY
 from zoo.registry.values import storable
 from zoo.runs.migrations import RETIRED
+from zoo.training.optimizers import Optimizer
 
 
 def describe(entry: Entry, options: Mapping[str, Any]) -> Component:
@@ -26,7 +28,7 @@ def describe(entry: Entry, options: Mapping[str, Any]) -> Component:
 
     def add_file(name: str, value: str) -> None:
         # Files in different folders may share a name.
-        code[name] = digest([code[name], value]) if code.get(name, value) != value else value
+        code[name] = sha256((code[name] + value).encode()).hexdigest() if name in code else value
 
     for name, value in options.items():
         if isinstance(value, Pattern):
@@ -59,6 +61,16 @@ def describe(entry: Entry, options: Mapping[str, Any]) -> Component:
         options=stored,
         changed=changed,
         layers=tuple(Plugin(name=x.name, package=x.package, code=x.code) for x in layers),
+    )
+
+
+def describe_optimizer(entry: Entry) -> OptimizerPlugin:
+    return OptimizerPlugin(
+        name=entry.name,
+        package=entry.package,
+        version=entry.version,
+        code=entry.code,
+        takes_lr=Optimizer.of(entry.factory).takes_lr,
     )
 
 

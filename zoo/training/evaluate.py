@@ -9,15 +9,15 @@ from typing import Any
 from zoo._validation import dump
 from zoo.errors import ZooError
 from zoo.registry import Factory
-from zoo.registry.options import settings
+from zoo.registry.options import option_grid
 from zoo.runs.directory import RunDirectory
 from zoo.runs.result import Result, Status
 from zoo.runs.schema import ByPosition, Footprint, ScoredSetting, SeedResult
-from zoo.training.checkpoints import restore_model
+from zoo.training.assessment import assess
 from zoo.training.checks import check_shapes
 from zoo.training.devices import memory_limit, select_devices
 from zoo.training.job import Job
-from zoo.training.results import assess
+from zoo.training.snapshots import restore_model
 from zoo.training.stored import Code, is_last, newest_checkpoint, open_job, started_seeds
 
 MAX_SETTINGS = 256
@@ -54,7 +54,7 @@ def evaluate(
     if eval_size is not None:
         job = job.with_config(eval_size=eval_size)
     planned = scoring_jobs(job, task_options or {}, record.footprint, memory_limit(where))
-    with job.settings(where):
+    with job.jax_context(where):
         by_seed = {
             seed: _score_seed(run, job, [own for own, _ in planned], seed, progress)
             for seed in started_seeds(run)
@@ -73,7 +73,7 @@ def scoring_jobs(
     job: Job, given: Mapping[str, Any], trained: Footprint, memory: int
 ) -> list[tuple[Job, ScoredSetting]]:
     """For each combination of the given task options, its checked job, and no scores yet."""
-    combinations, planned = settings(job.task.options, given), []
+    combinations, planned = option_grid(job.task.options, given), []
     if len(combinations) > MAX_SETTINGS:
         raise ZooError(
             f"these are {len(combinations):,} settings, past the limit of {MAX_SETTINGS}."

@@ -9,14 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from zoo.errors import ZooError
+from zoo.errors import WAY_OUT, ZooError
 from zoo.model import SequenceModel, as_inputs, trainable
 from zoo.task import Task, has_ids
 from zoo.training.building import blame
 from zoo.training.compiling import run_once
 from zoo.training.lapack import unbatched_lapack
-
-WAY_OUT = "Restore it, or take the weights into a new run with zoo train --init-from."
 
 _POSITIONS, _FEATURES = 8, 8
 

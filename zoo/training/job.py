@@ -1,7 +1,7 @@
 """A job: a run's config, with the code that it names loaded."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -59,7 +59,7 @@ class Job:
         return job.with_config(task=describe(self.task, options))
 
     @contextmanager
-    def settings(self, device: Any = None) -> Iterator[None]:
+    def jax_context(self, device: Any = None) -> Iterator[None]:
         """Set JAX up for this job, in this thread only and whatever the caller has set."""
         with (
             jax.default_matmul_precision(self.config.precision),
@@ -99,15 +99,13 @@ class Job:
     @functools.cached_property
     def task_outline(self) -> Task:
         """The task with shapes in place of its arrays."""
-        with self.settings(), blame(str(self.task)):
-            return shapes_of(self._task)
+        return _shapes(self.task, self._task)
 
     @functools.cached_property
     def model_outline(self) -> SequenceModel:
         """The model with shapes in place of its arrays."""
         task = self.task_outline
-        with self.settings(), blame(str(self.model)):
-            return shapes_of(lambda key: self._model(task.in_size, task.out_size, key))
+        return outline(self.model, self.model_options, task.in_size, task.out_size)
 
     def _model(self, in_size: int, out_size: int, key: PRNGKeyArray) -> SequenceModel:
         return self.model.build(in_size, out_size, key=key, options=self.model_options)
@@ -119,6 +117,16 @@ class Job:
             if changed and (task := trained._task(key).for_scoring(changed)) is not None:
                 return task
         return self.task.build(key=key, options=self.task_options)
+
+
+def outline(entry: Entry, options: Mapping[str, Any], *sizes: int) -> Any:
+    """The model or task that a factory builds, with shapes in place of its arrays."""
+    return _shapes(entry, lambda key: entry.build(*sizes, key=key, options=options))
+
+
+def _shapes(entry: Entry, build: Callable[[PRNGKeyArray], Any]) -> Any:
+    with jax.enable_x64(False), unbatched_lapack(), blame(str(entry)):
+        return shapes_of(build)
 
 
 def _differ(first: Any, second: Any) -> bool:

@@ -16,7 +16,7 @@ from zoo.hooks import Prunable, Shrinkable
 from zoo.model import SequenceModel, on_device, spectral_radius
 from zoo.runs.schema import ByPosition, SeedResult
 from zoo.task import Task, is_finite, sequence_length, with_one_hot
-from zoo.training import results, steppers
+from zoo.training import assessment, steppers
 from zoo.training.batches import draw, key_for
 from zoo.training.job import Job
 from zoo.training.scoring import Validator
@@ -40,7 +40,7 @@ class Best(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Progress:
+class Snapshot:
     """One seed after `step` updates: enough to carry on from."""
 
     job: Job
@@ -73,15 +73,15 @@ class Progress:
 
 
 class Pending(NamedTuple):
-    """A seed that is still to train, from its progress or else from the start."""
+    """A seed that is still to train, from its `snapshot` or else from the start."""
 
     job: Job
     seed: int
-    progress: Progress | None
+    snapshot: Snapshot | None
 
 
 def train_seeds(
-    pending: Sequence[Pending], devices: Sequence[Any], report: Callable[[Progress], None]
+    pending: Sequence[Pending], devices: Sequence[Any], report: Callable[[Snapshot], None]
 ) -> None:
     """Train and score seeds that stand at one step, calling `report` as each moves on.
 
@@ -91,16 +91,16 @@ def train_seeds(
     recipe = job.config.recipe
 
     # Initialise. A model that can look ahead is not worth training.
-    group = list[Progress]()
+    group = list[Snapshot]()
     with steppers.compiling:
         tasks = {seed: job.build_task(seed) for seed in {x.seed for x in pending}}
-        for own_job, seed, progress in pending:
-            progress = progress or start(own_job, seed, own_job.build_model(seed, tasks[seed]))
-            model, is_new = progress.state.model, progress.step == 0
-            if is_new and (refusal := results.refusal(model, tasks[seed], seed)):
-                report(replace(progress, result=refusal))
+        for own_job, seed, snapshot in pending:
+            snapshot = snapshot or start(own_job, seed, own_job.build_model(seed, tasks[seed]))
+            model, is_new = snapshot.state.model, snapshot.step == 0
+            if is_new and (refusal := assessment.refusal(model, tasks[seed], seed)):
+                report(replace(snapshot, result=refusal))
             else:
-                group.append(progress)
+                group.append(snapshot)
     if not group:
         return
     validators = {seed: Validator(job.config, task, seed) for seed, task in tasks.items()}
@@ -108,16 +108,16 @@ def train_seeds(
     # Train. A seed that has diverged, or met `stop_at`, stays as it was then.
     step = group[0].step
     while step < recipe.steps and not all(x.ended_early for x in group):
-        origin, stage = recipe.stage_at(step)
-        end, log_interval = origin + stage.steps, math.ceil(stage.steps / LOGS_PER_STAGE)
-        advance, span = _stepper(group, tasks, step, devices), 1
+        stage_start, stage = recipe.stage_at(step)
+        end, log_interval = stage_start + stage.steps, math.ceil(stage.steps / LOGS_PER_STAGE)
+        advance, steps_per_call = _stepper(group, tasks, step, devices), 1
         while step < end and not all(x.ended_early for x in group):
-            last_log = step - (step - origin) % log_interval
+            last_log = step - (step - stage_start) % log_interval
             next_log = min(last_log + log_interval, end)
-            stop, began = min(step + span, next_log), time.perf_counter()
+            stop, began = min(step + steps_per_call, next_log), time.perf_counter()
             states = advance([x.state for x in group], step, stop)
             speed = (stop - step) / (time.perf_counter() - began)
-            step, span = stop, max(1, int(SPAN_SECONDS * speed))
+            step, steps_per_call = stop, max(1, int(SPAN_SECONDS * speed))
             for index, (now, state) in enumerate(zip(group, states, strict=True)):
                 if now.ended_early:
                     continue
@@ -134,22 +134,22 @@ def train_seeds(
         report(_score(now, tasks[now.seed], report))
 
 
-def start(job: Job, seed: int, model: SequenceModel) -> Progress:
+def start(job: Job, seed: int, model: SequenceModel) -> Snapshot:
     """A seed at step 0."""
-    return Progress(job, seed, 0, fresh_state(model, job.optimizer(job.config.recipe.stages[0])))
+    return Snapshot(job, seed, 0, fresh_state(model, job.optimizer(job.config.recipe.stages[0])))
 
 
 def _stepper(
-    group: Sequence[Progress], tasks: dict[int, Task], step: int, devices: Sequence[Any]
+    group: Sequence[Snapshot], tasks: dict[int, Task], step: int, devices: Sequence[Any]
 ) -> steppers.Stepper:
     first = group[0]
-    origin, stage = first.job.config.recipe.stage_at(step)
+    stage_start, stage = first.job.config.recipe.stage_at(step)
     optimizer = first.job.optimizer(stage)
     if optimizer is None:
-        return steppers.second_order(origin, stage, first.seed, tasks[first.seed])
+        return steppers.second_order(stage_start, stage, first.seed, tasks[first.seed])
     return steppers.first_order(
         optimizer,
-        origin,
+        stage_start,
         stages=[x.job.config.recipe.stage_at(step)[1] for x in group],
         seeds=[x.seed for x in group],
         states=[x.state for x in group],
@@ -158,7 +158,7 @@ def _stepper(
     )
 
 
-def _log(now: Progress, steps: int, stage: Stage, validator: Validator) -> Progress:
+def _log(now: Snapshot, steps: int, stage: Stage, validator: Validator) -> Snapshot:
     """Add a row to the metrics, keep the best weights, and see whether `stop_at` is met."""
     model, tally, task = now.state.model, now.state.tally, validator.task
     steps -= int(np.asarray(tally.unscored))
@@ -187,7 +187,7 @@ def _log(now: Progress, steps: int, stage: Stage, validator: Validator) -> Progr
     return replace(now, state=state, history=(*now.history, row), best=best, stopped=stopped)
 
 
-def _end_stage(now: Progress, stage: Stage, task: Task) -> Progress:
+def _end_stage(now: Snapshot, stage: Stage, task: Task) -> Snapshot:
     """Shrink the model if the stage says so, and give the next stage's optimiser its state."""
     model, recipe = now.state.model, now.job.config.recipe
     if stage.shrink and isinstance(model, Shrinkable):
@@ -198,20 +198,20 @@ def _end_stage(now: Progress, stage: Stage, task: Task) -> Progress:
     return replace(now, state=fresh_state(model, optimizer, now.state.tally))
 
 
-def _next_inputs(now: Progress, task: Task) -> Float[Array, "batch time in"]:
+def _next_inputs(now: Snapshot, task: Task) -> Float[Array, "batch time in"]:
     """The examples of the next step, so that pruning sees nothing that training does not."""
     key = jax.random.fold_in(key_for(now.seed, "training"), now.step)
     size = max(2, min(128, 8192 // sequence_length(task)))
     return with_one_hot(task, eqx.filter_jit(draw)(task, key, size)).inputs
 
 
-def _score(now: Progress, task: Task, report: Callable[[Progress], None]) -> Progress:
+def _score(now: Snapshot, task: Task, report: Callable[[Snapshot], None]) -> Snapshot:
     config, model = now.job.config, on_device(now.final_model)
     now = replace(now, steps_per_second=None)
     if now.diverged_at:
-        result = results.divergence(config, model, task, now.seed, now.diverged_at)
+        result = assessment.divergence(config, model, task, now.seed, now.diverged_at)
         return replace(now, result=result)
-    result, by_position = results.assess(
+    result, by_position = assessment.assess(
         config, model, task, now.seed, now.step, lambda share: report(replace(now, scored=share))
     )
     if result.status == "done" and now.best:

@@ -12,7 +12,7 @@ from zoo.errors import Interrupted, RunError, summarise
 from zoo.model import on_device
 from zoo.training.batches import held_out, key_for
 from zoo.training.devices import cores, vmaps_seeds
-from zoo.training.loop import Pending, Progress, train_seeds
+from zoo.training.loop import Pending, Snapshot, train_seeds
 from zoo.training.scoring import score_batches
 
 _WORTH_PREPARING = 3
@@ -20,37 +20,37 @@ _WORTH_PREPARING = 3
 
 
 def train_in_parallel(
-    pending: Sequence[Pending], devices: Sequence[Any], room: int
-) -> Generator[Progress, None, None]:
-    """Train and score seeds whose jobs differ at most in learning rate, and yield their progress.
+    pending: Sequence[Pending], devices: Sequence[Any], most: int
+) -> Generator[Snapshot, None, None]:
+    """Train and score seeds whose jobs differ at most in learning rate, and yield snapshots.
 
-    At most `room` seeds train at once. Closing the generator stops each after its current span.
+    At most `most` seeds train at once. Closing the generator stops each after its current span.
     """
     # Networks that shrink differ in shape, and cannot be vmapped.
     if vmaps_seeds(devices) and not pending[0].job.config.recipe.guided:
         at_one_step = [list(seeds) for _, seeds in groupby(sorted(pending, key=_step), _step)]
-        work = [(x[i : i + room], devices) for x in at_one_step for i in range(0, len(x), room)]
+        work = [(x[i : i + most], devices) for x in at_one_step for i in range(0, len(x), most)]
         threads = 1
     else:
         work = [([seed], [devices[i % len(devices)]]) for i, seed in enumerate(pending)]
         threads = len(cores()) if devices[0].platform == "cpu" else len(devices)
-    news = queue.SimpleQueue[Progress | BaseException]()
+    news = queue.SimpleQueue[Snapshot | BaseException]()
     closed = threading.Event()
 
-    def report(progress: Progress) -> None:
+    def report(snapshot: Snapshot) -> None:
         if closed.is_set():
             raise Interrupted
-        news.put(progress)
+        news.put(snapshot)
 
     def train(seeds: Sequence[Pending], devices: Sequence[Any]) -> None:
         try:
-            with seeds[0].job.settings(devices[0]):
+            with seeds[0].job.jax_context(devices[0]):
                 train_seeds(seeds, devices, report)
         except BaseException as error:
             news.put(error)
 
-    pool, remaining = ThreadPoolExecutor(min(threads, room)), len(pending)
-    idle_core = len(work) < min(threads, room)
+    pool, remaining = ThreadPoolExecutor(min(threads, most)), len(pending)
+    idle_core = len(work) < min(threads, most)
     try:
         for seeds, own_devices in work:
             pool.submit(train, seeds, own_devices)
@@ -73,14 +73,14 @@ def train_in_parallel(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _compile_scoring(now: Progress, device: Any) -> None:
+def _compile_scoring(now: Snapshot, device: Any) -> None:
     """Score one batch beside the baselines. Any fault shows again when the seed is scored."""
     if now.job.config.recipe.steps - now.step > _WORTH_PREPARING * (now.steps_per_second or 0):
-        with now.job.settings(device):
+        with now.job.jax_context(device):
             task = now.job.build_task(now.seed)
             batch = next(held_out(task, key_for(now.seed, "validation"), "test", 1))
             score_batches(on_device(now.state.model), task, [batch], with_baselines=True)
 
 
 def _step(seed: Pending) -> int:
-    return seed.progress.step if seed.progress else 0
+    return seed.snapshot.step if seed.snapshot else 0

@@ -12,22 +12,22 @@ from zoo.config import (
     SECOND_ORDER,
     SETTINGS,
     Config,
-    OptimizerPlugin,
     Recipe,
     Settings,
     Stage,
     special_recipes,
 )
 from zoo.errors import ZooError, require_choice
-from zoo.hooks import Caching, parts
+from zoo.hooks import Caching, Shrinkable, parts
 from zoo.model import state_size
 from zoo.ops.dispatch import chosen_plugins
 from zoo.registry import MODELS, OPTIMIZERS, OURS, TASKS, Entry, Factory
 from zoo.registry.options import option_key
 from zoo.registry.provenance import LIBRARY
+from zoo.task import Task
 from zoo.training.building import blame
-from zoo.training.components import describe
-from zoo.training.job import Job
+from zoo.training.components import describe, describe_optimizer
+from zoo.training.job import Job, outline
 from zoo.training.optimizers import Optimizer
 
 MAX_SEEDS = 1024
@@ -40,6 +40,9 @@ _PAPER = Stage("adamw", 300_000, lr=1e-3, floor=1e-3, weight_decay=1e-4)
 
 # A stage with these settings leaves the updates of its optimiser as they are.
 _UNTOUCHED = {"lr": 1, "warmup": 0, "floor": 1, "recurrent_lr": 1, "weight_decay": 0, "clip": None}
+
+# For a model whose default width does not suit its heads, because a sweep will choose the width.
+_DIVISIBLE_WIDTH = 840
 
 
 def plan(
@@ -61,7 +64,7 @@ def plan(
     settings = {name: value for name, value in settings.items() if value is not None}
     names = settings.keys() & {member.name for member in fields(Settings)}
     whole_run = Settings(**{name: settings.pop(name) for name in names})
-    chosen_plugins(whole_run.kernels)
+    chosen_plugins(whole_run.kernels)  # Refuses kernels that are not installed.
     search = str(settings.get("lr")).strip().lower() == "auto"
     if search:
         del settings["lr"]
@@ -70,27 +73,33 @@ def plan(
     model, given = with_layer(model, layer, model_options)
     model_entry, task_entry = MODELS.get(model), TASKS.get(task)
     model_options, task_options = model_entry.resolve(given), task_entry.resolve(task_options or {})
+
+    recipe = whole_run.recipe
+    if isinstance(recipe, str):
+        task_outline = outline(task_entry, task_options)
+        usual = _usual_recipe(recipe, task_outline, model_entry, model_options, optimizer)
+        recipe = _special_recipe(usual, task_entry, model_entry, model_options, optimizer)
+    recipe = _overridden(recipe, optimizer, settings)
+    spelled = set(map(option_key, given))
+    assumed = {k: v for k, v in recipe.model_options.items() if option_key(k) not in spelled}
+    model_options = model_entry.resolve(assumed | given)
+    used = sorted({stage.optimizer for stage in recipe.stages} - {SECOND_ORDER})
+    optimizers = {name: optimizer or OPTIMIZERS.get(name) for name in used}
+    plugins = {name: entry for name, entry in optimizers.items() if entry.package != OURS}
+
     config = Config(
-        **vars(replace(whole_run, recipe=Recipe("general", (_GENERAL,)))),
+        **vars(replace(whole_run, recipe=recipe)),
         model=describe(model_entry, model_options),
         task=describe(task_entry, task_options),
         seeds=_consecutive(seed, seeds),
+        optimizers={name: describe_optimizer(entry) for name, entry in plugins.items()},
         library=LIBRARY,
     )
-    job = Job(config, model_entry, model_options, task_entry, task_options, search=search)
-
-    # Only now can the task be built, and asked for its training defaults.
-    recipe = whole_run.recipe
-    if isinstance(recipe, str):
-        recipe = _named_recipe(recipe, job, optimizer)
-    job = _with_recipe(job, _overridden(recipe, optimizer, settings), optimizer)
-    if search and job.config.lr is None:
+    job = Job(config, model_entry, model_options, task_entry, task_options, plugins, search)
+    if search and config.lr is None:
         raise ZooError("this optimiser has its own learning rate, so there is none to search for.")
-    spelled = set(map(option_key, given))
-    assumed = {k: v for k, v in recipe.model_options.items() if option_key(k) not in spelled}
-    if assumed:
-        options = model_entry.resolve(assumed | given)
-        job = replace(job, model_options=options).with_config(model=describe(model_entry, options))
+    if recipe.shrinks and not isinstance(job.model_outline, Shrinkable):
+        raise ZooError(f"shrink needs a model that can drop units, which {model_entry} cannot.")
     return job
 
 
@@ -120,12 +129,14 @@ def _consecutive(first: Any, count: Any) -> tuple[int, ...]:
     return tuple(range(first, first + count))
 
 
-def _named_recipe(name: str, job: Job, optimizer: Entry | None) -> Recipe:
-    """The recipe as the task adapts it, unless the model has its own version for this task."""
+def _usual_recipe(
+    name: str, task: Task, model: Entry, options: Mapping[str, Any], optimizer: Entry | None
+) -> Recipe:
+    """The named recipe, as the task adapts it."""
     require_choice("recipe", name, ("fast", "general", "paper"))
-    defaults = job.task_outline.training_defaults()
+    defaults = task.training_defaults()
     changes = dict(defaults.get("paper" if name == "paper" else "general", {}))
-    if name != "paper" and "caching" in defaults and _only_caches(job):
+    if name != "paper" and "caching" in defaults and _only_caches(task, model, options):
         changes |= defaults["caching"]
     try:
         stage = replace(_PAPER if name == "paper" else _GENERAL, **changes)
@@ -135,30 +146,38 @@ def _named_recipe(name: str, job: Job, optimizer: Entry | None) -> Recipe:
         ) from None
     if name != "paper" and optimizer and optimizer.name != stage.optimizer:
         stage = replace(stage, lr=Optimizer.of(optimizer.factory).lr)
-    recipe = Recipe(name, (stage,))
-    for task, special, free in special_recipes(job.model.factory):
-        fits = free is None or job.config.model.changed.keys() <= set(free)
+    return Recipe(name, (stage,))
+
+
+def _special_recipe(
+    usual: Recipe, task: Entry, model: Entry, options: Mapping[str, Any], optimizer: Entry | None
+) -> Recipe:
+    """The model's own version of the recipe for this task, if it has one, or else the usual one."""
+    for task_name, special, free in reversed(special_recipes(model.factory)):
+        changed = {name for name, own in model.options.items() if options[name] != own.default}
+        matches = (task_name, special.name) == (TASKS.name_of(task), usual.name)
+        holds = free is None or changed <= set(free)
         # Naming an optimiser asks for the usual stages.
-        wanted = special.name == name and not (optimizer and special.stages)
-        if task == TASKS.name_of(job.task) and fits and wanted:
-            recipe = replace(special, stages=special.stages or recipe.stages)
-    return recipe
+        if matches and holds and not (optimizer and special.stages):
+            return replace(special, stages=special.stages or usual.stages)
+    return usual
 
 
-def _only_caches(job: Job) -> bool:
+def _only_caches(task: Task, model: Entry, options: Mapping[str, Any]) -> bool:
     """Whether the model's whole state is a cache. A fault in it is for the checks to name."""
-    # A sweep may choose the width later, and any usual number of heads divides this one.
-    for width in ({}, {"hidden_size": 840}):
-        with suppress(ZooError), blame(str(job.model)):
-            model = job.with_model_options(width).model_outline
-            caches = parts(model, Caching)
-            return bool(caches) and state_size(model, 1) == sum(cache.held(1) for cache in caches)
+    for width in ({}, {"hidden_size": _DIVISIBLE_WIDTH}):
+        with suppress(ZooError), blame(str(model)):
+            built = outline(model, {**options, **width}, task.in_size, task.out_size)
+            caches = parts(built, Caching)
+            return bool(caches) and state_size(built, 1) == sum(cache.held(1) for cache in caches)
     return False
 
 
 def _overridden(recipe: Recipe, optimizer: Entry | None, given: Mapping[str, Any]) -> Recipe:
-    """`steps` is shared among the stages in proportion. Other settings hold in each stage."""
+    """`steps` is shared among the stages in proportion. The rest hold in each first-order stage."""
     changes = {name: value for name, value in given.items() if name != "steps"}
+    if "penalty" in changes:  # It stays as given, unless its end is given too.
+        changes.setdefault("final_penalty", None)
     if optimizer:
         changes["optimizer"] = optimizer.name
         if not Optimizer.of(optimizer.factory).takes_lr:
@@ -168,7 +187,7 @@ def _overridden(recipe: Recipe, optimizer: Entry | None, given: Mapping[str, Any
                     "Give a function of the learning rate instead, such as optax.adam."
                 )
             changes |= _UNTOUCHED
-    recipe = recipe.changed(**changes)
+    recipe = recipe.with_stage_fields(**changes)
     if "steps" not in given or not recipe.stages:
         return recipe
     steps = parse(Count, given["steps"], "steps")
@@ -176,21 +195,3 @@ def _overridden(recipe: Recipe, optimizer: Entry | None, given: Mapping[str, Any
     shares[0] += steps - sum(shares)
     stages = (replace(s, steps=n) for s, n in zip(recipe.stages, shares, strict=True) if n)
     return replace(recipe, stages=tuple(stages))
-
-
-def _with_recipe(job: Job, recipe: Recipe, optimizer: Entry | None) -> Job:
-    names = sorted({stage.optimizer for stage in recipe.stages} - {SECOND_ORDER})
-    entries = {name: optimizer or OPTIMIZERS.get(name) for name in names}
-    entries = {name: entry for name, entry in entries.items() if entry.package != OURS}
-    plugins = {name: describe_optimizer(entry) for name, entry in entries.items()}
-    return replace(job, optimizers=entries).with_config(recipe=recipe, optimizers=plugins)
-
-
-def describe_optimizer(entry: Entry) -> OptimizerPlugin:
-    return OptimizerPlugin(
-        name=entry.name,
-        package=entry.package,
-        version=entry.version,
-        code=entry.code,
-        takes_lr=Optimizer.of(entry.factory).takes_lr,
-    )

@@ -16,9 +16,9 @@ from zoo.runs.checkpoint import Checkpoint
 from zoo.runs.directory import INITIAL_FILE, RunDirectory
 from zoo.runs.result import Result, Status
 from zoo.runs.schema import Device, Outcome
-from zoo.training.checkpoints import restore_progress, to_checkpoint
 from zoo.training.job import Job
-from zoo.training.loop import Pending, Progress, start
+from zoo.training.loop import Pending, Snapshot, start
+from zoo.training.snapshots import restore_snapshot, to_checkpoint
 from zoo.training.stored import examples_summary, require_same_task, require_unedited
 
 CHECKPOINT_SECONDS = 5.0
@@ -52,11 +52,11 @@ class Recorder:
         self.began = self.last_save - self.record.result.seconds
         if not self.record.is_finished:
             require_unedited(run, job)
-        self.latest: dict[int, Progress] = {}
+        self.latest: dict[int, Snapshot] = {}
         self.saved_step: dict[int, int] = {}
-        with job.settings(devices[0]):
+        with job.jax_context(devices[0]):
             self._restore()
-        # A result whose final checkpoint is lost is earned again.
+        # A seed whose final checkpoint is missing trains again from the one before.
         self.results = {
             seed: result
             for seed, result in self.record.ended.items()
@@ -70,7 +70,7 @@ class Recorder:
         job, initial = self.job, None
         for seed in job.config.seeds:
             if checkpoint := Checkpoint.newest(self.run, seed):
-                self.latest[seed] = restore_progress(checkpoint, job)
+                self.latest[seed] = restore_snapshot(checkpoint, job)
                 self.saved_step[seed] = checkpoint.step
             elif job.config.initial:
                 initial = initial or Checkpoint.read(self.run.path / INITIAL_FILE, self.record)
@@ -101,8 +101,8 @@ class Recorder:
         self.listener(replace(self._status(), summary=job.task_outline.summary()))
         return [Pending(job, seed, self.latest.get(seed)) for seed in seeds]
 
-    def update(self, now: Progress) -> None:
-        """Take in a seed's progress, and save if it has ended or the time has come."""
+    def update(self, now: Snapshot) -> None:
+        """Take in a seed's snapshot, and save if it has ended or the time has come."""
         before, self.latest[now.seed] = self.latest.get(now.seed), now
         if self.record.tensorboard:
             self._log_events(now.seed, now.history[len(before.history) if before else 0 :])
@@ -123,7 +123,7 @@ class Recorder:
         """Checkpoints go first: the other files only ever repeat what those hold."""
         for seed, now in self.latest.items():
             if now.step != self.saved_step.get(seed, 0) and not now.diverged_at:
-                with self.job.settings(self.devices[0]):
+                with self.job.jax_context(self.devices[0]):
                     to_checkpoint(now).save(self.run)
                 self.saved_step[seed] = now.step
         self.run.write_metrics(row for s in sorted(self.latest) for row in self.latest[s].history)
@@ -152,7 +152,7 @@ class Recorder:
         ]
         return Result.of(self.run, seeds, self.record.result.seconds)
 
-    def _status(self, now: Progress | None = None) -> Status:
+    def _status(self, now: Snapshot | None = None) -> Status:
         steps, seeds = self.record.recipe.steps, self.record.seeds
         done = sum(steps if s in self.results else x.step for s, x in self.latest.items())
         status = Status(self.run.path, done, steps * len(seeds))

@@ -28,6 +28,12 @@ EXPLOSION = 1e9
 
 _SMALL_PARAMETERS, _SMALL_POSITIONS = 32_768, 1024
 
+# One call draws the batches of at most so many steps, with at most so many values in all.
+_BLOCK_STEPS, _BLOCK_VALUES = 20, 2**18
+
+# Example `i` folds `i` into its step's key, and dropout an index that no example has.
+_DROPOUT_INDEX = 2**31 - 1
+
 
 class Tally(NamedTuple):
     """What the steps tell the host about their losses."""
@@ -64,9 +70,9 @@ class TrainState(NamedTuple):
 
 
 class Span(NamedTuple):
-    """The steps from `start` up to `stop`, in a stage that began at `origin`."""
+    """The steps from `start` up to `stop`, in a stage that began at `stage_start`."""
 
-    origin: Int[ArrayLike, ""]
+    stage_start: Int[ArrayLike, ""]
     start: Int[ArrayLike, ""]
     stop: Int[ArrayLike, ""]
 
@@ -76,11 +82,11 @@ def fresh_state(
 ) -> TrainState:
     """The state in which a model enters a stage. `None` stands for Levenberg-Marquardt."""
     if optimizer is None:
-        moments = np.asarray(INITIAL_DAMPING, np.float32)
+        opt_state = np.asarray(INITIAL_DAMPING, np.float32)
     else:
-        moments = eqx.filter_jit(Optimizer.init)(optimizer, eqx.filter(model, trainable(model)))
+        opt_state = eqx.filter_jit(Optimizer.init)(optimizer, eqx.filter(model, trainable(model)))
     zero, none = np.zeros((), np.float32), np.zeros((), np.int32)
-    return TrainState(model, moments, tally or Tally(zero, zero, none, none))
+    return TrainState(model, opt_state, tally or Tally(zero, zero, none, none))
 
 
 def hyperparameters(stage: Stage) -> Hyperparameters:
@@ -88,34 +94,34 @@ def hyperparameters(stage: Stage) -> Hyperparameters:
     return {k: np.asarray(v, np.float32) for k, v in values.items() if isinstance(v, int | float)}
 
 
-def learning_rate(stage: Hyperparameters, count: Int[ArrayLike, ""]) -> Float[Array, ""]:
+def learning_rate(hyper: Hyperparameters, count: Int[ArrayLike, ""]) -> Float[Array, ""]:
     """For the update after `count` updates of the stage."""
-    # Optax's schedules need their lengths when they are traced, so they run on shares of those.
-    done, warmup = jnp.asarray(count, jnp.float32), jnp.asarray(stage["warmup"])
-    rise = (done + 1) / jnp.maximum(warmup * stage["steps"], 1)
-    fall = jnp.maximum(done / stage["steps"] - warmup, 0) / jnp.maximum(1 - warmup, 1e-9)
+    # The number of steps is traced, so Optax's schedule has length 1 and gets the fraction done.
+    done, warmup = jnp.asarray(count, jnp.float32), jnp.asarray(hyper["warmup"])
+    rise = (done + 1) / jnp.maximum(warmup * hyper["steps"], 1)
+    fall = jnp.maximum(done / hyper["steps"] - warmup, 0) / jnp.maximum(1 - warmup, 1e-9)
     cosine: Any = optax.cosine_decay_schedule
-    return jnp.minimum(rise, 1) * cosine(stage["lr"], 1, alpha=stage["floor"])(fall)
+    return jnp.minimum(rise, 1) * cosine(hyper["lr"], 1, alpha=hyper["floor"])(fall)
 
 
-def penalty(stage: Hyperparameters, count: Int[ArrayLike, ""]) -> Float[Array, ""]:
+def penalty(hyper: Hyperparameters, count: Int[ArrayLike, ""]) -> Float[Array, ""]:
     """The L2 penalty after `count` updates of the stage."""
-    first, last = jnp.asarray(stage["penalty"]), jnp.asarray(stage["final_penalty"])
-    share = jnp.asarray(count, jnp.float32) / stage["steps"]
+    first, last = jnp.asarray(hyper["penalty"]), jnp.asarray(hyper["final_penalty"])
+    share = jnp.asarray(count, jnp.float32) / hyper["steps"]
     geometric = first * (last / jnp.maximum(first, 1e-30)) ** share
     return jnp.where(jnp.minimum(first, last) == 0, first + share * (last - first), geometric)
 
 
 def apply_update(
     optimizer: Optimizer,
-    stage: Hyperparameters,
+    hyper: Hyperparameters,
     count: Int[Array, ""],
     params: PyTree,
     grads: PyTree,
-    state: PyTree,
+    opt_state: PyTree,
 ) -> tuple[PyTree, PyTree]:
     """The parameters and the optimiser's state after one update."""
-    lr, decay = learning_rate(stage, count), stage["weight_decay"]
+    lr, decay = learning_rate(hyper, count), hyper["weight_decay"]
     coupled, decoupled = (decay, 0.0) if optimizer.coupled else (0.0, decay)
 
     def decayed(tree: PyTree) -> PyTree:
@@ -123,17 +129,17 @@ def apply_update(
 
     # These have no state, so a checkpoint holds only that of the optimiser between them.
     before = optax.chain(
-        optax.add_decayed_weights(penalty(stage, count) + coupled, decayed),
-        _clip_by_global_norm(stage["clip"]),
+        optax.add_decayed_weights(penalty(hyper, count) + coupled, decayed),
+        _clip_by_global_norm(hyper["clip"]),
     )
     after = optax.chain(
-        optax.masked(optax.scale(stage["recurrent_lr"]), recurrent_mask),
+        optax.masked(optax.scale(hyper["recurrent_lr"]), recurrent_mask),
         optax.add_decayed_weights(-lr * decoupled, decayed),
     )
     grads, _ = before.update(grads, before.init(params), params)
-    updates, state = optimizer.at(lr).update(grads, state, params, count=count)
+    updates, opt_state = optimizer.at(lr).update(grads, opt_state, params, count=count)
     updates, _ = after.update(updates, after.init(params), params)
-    return optax.apply_updates(params, updates), state
+    return optax.apply_updates(params, updates), opt_state
 
 
 def _clip_by_global_norm(limit: Float[ArrayLike, ""]) -> optax.GradientTransformation:
@@ -168,7 +174,7 @@ def run_steps(
     task: Task,
     key: PRNGKeyArray,
     span: Span,
-    stage: Hyperparameters,
+    hyper: Hyperparameters,
     optimizer: Optimizer,
     batch_size: int,
 ) -> TrainState:
@@ -182,29 +188,28 @@ def run_steps(
     # Ids count as one-hot vectors: a large vocabulary is slow to draw from.
     example = eqx.filter_eval_shape(lambda key: with_one_hot(task, task.sample(key)), key)
     values = batch_size * sum(leaf.size for leaf in jax.tree.leaves(example))
-    block = max(1, min(20, 2**18 // values))
+    block = max(1, min(_BLOCK_STEPS, _BLOCK_VALUES // values))
 
     def run_block(index: Array, carry: Any) -> Any:
         steps = index * block + jnp.arange(block, dtype=index.dtype)
         batches = jax.vmap(lambda n: draw(task, jax.random.fold_in(key, n), batch_size))(steps)
 
         def take_step(step: Array, carry: Any) -> Any:
-            params, moments, tally = carry
+            params, opt_state, tally = carry
             batch = jax.tree.map(lambda x: x[step - steps[0]], batches)
-            # Past the indices that the step's examples take from its key.
-            dropout_key = jax.random.fold_in(jax.random.fold_in(key, step), 2**31 - 1)
+            dropout_key = jax.random.fold_in(jax.random.fold_in(key, step), _DROPOUT_INDEX)
             loss, grads = jax.value_and_grad(training_loss)(params, fixed, task, batch, dropout_key)
-            count = step - span.origin
-            params, moments = apply_update(optimizer, stage, count, params, grads, moments)
-            return params, moments, tally.add(loss, step, batch.weights.any())
+            count = step - span.stage_start
+            params, opt_state = apply_update(optimizer, hyper, count, params, grads, opt_state)
+            return params, opt_state, tally.add(loss, step, batch.weights.any())
 
         start, stop = jnp.maximum(span.start, steps[0]), jnp.minimum(span.stop, steps[0] + block)
         return jax.lax.fori_loop(start, stop, take_step, carry)
 
     first, last = jnp.floor_divide(span.start, block), jnp.floor_divide(span.stop - 1, block) + 1
     carry = (params, state.optimizer, state.tally)
-    params, moments, tally = jax.lax.fori_loop(first, last, run_block, carry)
-    return TrainState(eqx.combine(params, fixed), moments, tally)
+    params, opt_state, tally = jax.lax.fori_loop(first, last, run_block, carry)
+    return TrainState(eqx.combine(params, fixed), opt_state, tally)
 
 
 def is_small(model: SequenceModel, task: Task, batch_size: int) -> bool:

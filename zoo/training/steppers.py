@@ -26,14 +26,14 @@ compiling = threading.Lock()
 
 def first_order(
     optimizer: Optimizer,
-    origin: int,
+    stage_start: int,
     stages: Sequence[Stage],
     seeds: Sequence[int],
     states: Sequence[TrainState],
     tasks: Sequence[Task],
     devices: Sequence[Any],
 ) -> Stepper:
-    """The compiled steps of a stage that began at `origin`. Several seeds are vmapped and sharded.
+    """The compiled steps of one stage. Several seeds are vmapped, and sharded over the devices.
 
     Each seed has its own stage, and those differ in nothing but the learning rate.
     """
@@ -44,7 +44,7 @@ def first_order(
     run = compiled_steps(devices[0].platform, many, is_small(states[0].model, tasks[0], batch_size))
 
     def advance(states: Sequence[TrainState], start: int, stop: int) -> list[TrainState]:
-        span = Span(*(np.asarray(step, np.int32) for step in (origin, start, stop)))
+        span = Span(*(np.asarray(step, np.int32) for step in (stage_start, start, stop)))
         # The call itself moves host arrays to one device several times faster than `device_put`.
         state = _stack(states, devices) if many else states[0]
         state = run(state, task, keys, span, numbers, optimizer, batch_size)
@@ -60,14 +60,14 @@ def first_order(
     return advance
 
 
-def second_order(origin: int, stage: Stage, seed: int, task: Task) -> Stepper:
+def second_order(stage_start: int, stage: Stage, seed: int, task: Task) -> Stepper:
     """Levenberg-Marquardt steps, for a single seed."""
 
     def advance(states: Sequence[TrainState], start: int, stop: int) -> list[TrainState]:
         ((model, damping, tally),) = states
         for step in range(start, stop):
             key = jax.random.fold_in(key_for(seed, "training"), step)
-            l2 = float(penalty(hyperparameters(stage), step - origin))
+            l2 = float(penalty(hyperparameters(stage), step - stage_start))
             model, damping, loss = levenberg_marquardt_step(
                 model, task, key, stage.batch_size, float(damping), l2
             )

@@ -1,6 +1,9 @@
-"""Opening a stored run, unless its code or data is not what trained it."""
+"""Opening a stored run, unless its code or data is not what trained it.
 
-import math
+To load a model, it must give the outputs in its checkpoint. To score or analyse it, the task must
+also draw the same examples. To train on, no file of the user's may have changed at all.
+"""
+
 import warnings
 from dataclasses import dataclass, replace
 from importlib import metadata
@@ -10,24 +13,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from zoo.config import Component
-from zoo.errors import ZooError
+from zoo.errors import WAY_OUT, ZooError
 from zoo.model import SequenceModel
 from zoo.ops.dispatch import choices
 from zoo.registry import MODELS, OPTIMIZERS, TASKS, Entry, Factory
-from zoo.registry.provenance import IN_MEMORY
 from zoo.runs.checkpoint import Checkpoint
 from zoo.runs.directory import RunDirectory
+from zoo.runs.migrations.verification import verify_older_run
 from zoo.runs.schema import Record
 from zoo.training.batches import held_out, key_for
-from zoo.training.building import blame, shapes_of
-from zoo.training.checkpoints import restore_model
-from zoo.training.components import describe, edits, find, restore
+from zoo.training.building import blame
+from zoo.training.components import describe, describe_optimizer, edits, find, restore
 from zoo.training.devices import free_compiled_code
-from zoo.training.fingerprint import WAY_OUT
-from zoo.training.job import Job
-from zoo.training.planning import describe_optimizer
+from zoo.training.job import Job, outline
 from zoo.training.scoring import score
+from zoo.training.snapshots import restore_model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,18 +65,9 @@ def load(
         raise ZooError(f"in {run.path}, {failure}{run.earlier_note()}")
     checkpoint = newest_checkpoint(run, seed)
     entry, options = restore(MODELS, record.model, run.path, model, layer)
-    if "fingerprint" not in checkpoint.metadata:
-        _require_same_files(record.model, entry, options)
-        if IN_MEMORY in (record.model.code or ()):
-            warnings.warn(
-                f"{run.path} stored no outputs by which to test the code that you gave. "
-                "zoo.evaluate tests it by the stored score.",
-                stacklevel=2,
-            )
-    sizes = record.footprint.in_size, record.footprint.out_size
-    with blame(str(entry)):
-        outline = shapes_of(lambda key: entry.build(*sizes, key=key, options=options))
-    return restore_model(checkpoint, outline, record.recipe)
+    verify_older_run(record, _edited_files(record, entry, options), rescore=None)
+    template = outline(entry, options, record.footprint.in_size, record.footprint.out_size)
+    return restore_model(checkpoint, template, record.recipe)
 
 
 def stored_job(run: RunDirectory, code: Code, *, training: bool = False) -> Job:
@@ -143,22 +134,21 @@ def require_unedited(run: RunDirectory, job: Job) -> None:
 
 
 def require_same_results(run: RunDirectory, job: Job) -> None:
-    """Refuse a task or a model that is seen not to be the one that trained.
-
-    A checkpoint's fingerprint tests its model as that is restored. Without one, the user's files
-    must be unchanged and give the stored score.
-    """
+    """Refuse another task than the run's. Its model is tested when a checkpoint is restored."""
     record = run.read()
-    require_same_task(record, job)
-    if not (record.model.code_digest or record.task.code_digest):
-        return
-    for seed in record.seeds:
+
+    def rescore(seed: int) -> float | None:
         checkpoint = Checkpoint.newest(run, seed)
-        if checkpoint is None or "fingerprint" in checkpoint.metadata:
-            continue
-        _require_same_files(record.model, job.model, job.model_options)
-        if seed in record.ended and not record.failure(seed) and is_last(checkpoint, record):
-            return _require_same_score(job, checkpoint, record.ended[seed].eval["loss"] or 0)
+        if checkpoint is None or not is_last(checkpoint, record):
+            return None
+        with job.jax_context():
+            model = restore_model(checkpoint, job.model_outline, record.recipe)
+            task, key = job.build_task(seed), key_for(seed, "evaluation")
+            scores, _ = score(model, task, key, positions=record.eval_size, with_baselines=False)
+        return scores["loss"]
+
+    require_same_task(record, job)
+    verify_older_run(record, _edited_files(record, job.model, job.model_options), rescore)
 
 
 def require_same_task(record: Record, job: Job) -> None:
@@ -183,7 +173,7 @@ def require_same_task(record: Record, job: Job) -> None:
 def examples_summary(job: Job) -> list[list[float]]:
     """The norm and three projections of each array of the first seed's first validation batch."""
     seed, summary = job.config.seeds[0], []
-    with job.settings(), blame(str(job.task)):
+    with job.jax_context(), blame(str(job.task)):
         batches = held_out(job.build_task(seed), key_for(seed, "validation"), "validation", 2**30)
         batch = jax.device_get(next(batches))
     for array in (batch.inputs, batch.targets, batch.weights):
@@ -202,22 +192,5 @@ def _require_data(job: Job) -> None:
             )
 
 
-def _require_same_files(stored: Component, entry: Entry, options: dict[str, Any]) -> None:
-    if files := [x for x in edits(stored, describe(entry, options)) if x != entry.release]:
-        raise ZooError(
-            f"{' and '.join(files)} changed after this run was made, and it stored no outputs by "
-            f"which to test the model. {WAY_OUT}"
-        )
-
-
-def _require_same_score(job: Job, checkpoint: Checkpoint, stored: float) -> None:
-    seed, size = checkpoint.metadata["seed"], job.config.eval_size
-    with job.settings():
-        model = restore_model(checkpoint, job.model_outline, job.config.recipe)
-        task, key = job.build_task(seed), key_for(seed, "evaluation")
-        scores, _ = score(model, task, key, positions=size, with_baselines=False)
-    if not math.isclose(scores["loss"], stored, rel_tol=1e-2, abs_tol=1e-6):
-        raise ZooError(
-            f"this run's held-out loss was {stored:.4g} and is now {scores['loss']:.4g}, so its "
-            f"code is not what trained it. {WAY_OUT}"
-        )
+def _edited_files(record: Record, model: Entry, options: dict[str, Any]) -> list[str]:
+    return [x for x in edits(record.model, describe(model, options)) if x != model.release]

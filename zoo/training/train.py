@@ -101,7 +101,7 @@ def train(
         job = job.with_config(initial=weights.metadata["source"])
     run = RunDirectory.create(out, new_record(job, footprint), weights and weights.to_bytes())
     with exclusive(run.path, "run"):
-        return _finish(run, job, devices, progress)
+        return _train_to_end(run, job, devices, progress)
 
 
 def resume(
@@ -135,7 +135,7 @@ def resume(
     with exclusive(run.path, "run"):
         if steps is not None:
             job = lengthen(run, job, steps)
-        return _finish(run, job, devices, progress)
+        return _train_to_end(run, job, devices, progress)
 
 
 def resume_together(run_dirs: Sequence[Path], code: Code, devices: Sequence[Any]) -> None:
@@ -167,7 +167,7 @@ def _check(job: Job, device: Any) -> Footprint:
 
     def compile_initialisation() -> None:
         seed = job.config.seeds[0]
-        with job.settings(device):
+        with job.jax_context(device):
             start(job, seed, job.build_model(seed, job.build_task(seed)))
 
     with ThreadPoolExecutor(1) as other_core:
@@ -177,12 +177,15 @@ def _check(job: Job, device: Any) -> Footprint:
     return footprint
 
 
-def _finish(run: RunDirectory, job: Job, devices: Sequence[Any], progress: Listener) -> Result:
+def _train_to_end(
+    run: RunDirectory, job: Job, devices: Sequence[Any], progress: Listener
+) -> Result:
     """Take a run from wherever it stands to its end. The caller holds its lock."""
     if run.read().is_searching:
         job = job.with_lr(_search(run, job, devices, progress))
     recorder = Recorder(run, job, devices, progress)
-    if _train_and_save([recorder], devices) or not (run.path / CURVE_FILE).exists():
+    trained = _train_and_save([recorder], devices)
+    if trained or not (run.path / CURVE_FILE).exists():
         from zoo.report.curves import save_curves  # Matplotlib is slow to import.
 
         save_curves(run)
@@ -195,12 +198,13 @@ def _train_and_save(recorders: Sequence[Recorder], devices: Sequence[Any]) -> bo
     if not pending:
         return False
     recorder_of = {recorder.job: recorder for recorder in recorders}
-    room = max(1, memory_limit(devices[0]) // (2 * recorders[0].record.footprint.bytes))
-    with interrupts.deferred(), closing(train_in_parallel(pending, devices, room)) as updates:
+    # As many seeds train at once as fit in half the memory, since the footprint is an estimate.
+    most = max(1, memory_limit(devices[0]) // (2 * recorders[0].record.footprint.bytes))
+    with interrupts.deferred(), closing(train_in_parallel(pending, devices, most)) as updates:
         try:
             for latest in updates:
                 recorder_of[latest.job].update(latest)
-                import_module("zoo.report.curves")  # It is slow, and this thread only waits.
+                import_module("zoo.report.curves")  # Import Matplotlib while the seeds train.
         except (KeyboardInterrupt, Interrupted, SystemExit):
             updates.close()
             for recorder in recorders:
@@ -228,7 +232,7 @@ def _search(run: RunDirectory, job: Job, devices: Sequence[Any], progress: Liste
                 progress(replace(status, run_dir=run.path, lr=lr))
 
         with exclusive(trial.path, "run"):
-            _finish(trial, job.with_lr(lr), devices, tell)
+            _train_to_end(trial, job.with_lr(lr), devices, tell)
         return trial.read()
 
     costs, best = dict[float, Cost](), None

@@ -9,8 +9,8 @@ from zoo.errors import ZooError
 from zoo.runs.checkpoint import Checkpoint
 from zoo.runs.directory import RunDirectory
 from zoo.runs.schema import Outcome
-from zoo.training.checkpoints import final_prefix, restore_progress
 from zoo.training.job import Job
+from zoo.training.snapshots import final_prefix, restore_snapshot
 from zoo.training.stored import is_last, newest_checkpoint, require_same_results, require_unedited
 
 
@@ -64,10 +64,10 @@ def lengthen(run: RunDirectory, job: Job, steps: int) -> Job:
     if all(map(record.failure, record.seeds)):
         raise ZooError(f"{run.path} has no seed to train on: {record.failure(record.seeds[0])}")
     require_same_results(run, job)
-    with job.settings():  # Nothing is changed of a run that cannot go on.
+    with job.jax_context():  # Nothing is changed of a run that cannot go on.
         for seed in record.seeds:
             if checkpoint := Checkpoint.newest(run, seed):
-                restore_progress(checkpoint, job)
+                restore_snapshot(checkpoint, job)
 
     if record.ended:
         run.keep_as_earlier(f"steps-{recipe.steps}-{record.identity[:8]}")

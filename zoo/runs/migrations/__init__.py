@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from zoo.runs.migrations.models import RETIRED, upgrade_arrays, upgrade_model
-from zoo.runs.schema import FORMAT_VERSION, Record
+from zoo.runs.schema import Record
 
 __all__ = [
     "RETIRED",
@@ -34,7 +34,7 @@ _TASK_OPTIONS = {
 
 def upgrade_record(record: dict[str, Any], version: int) -> dict[str, Any]:
     """The contents of a `run.json` of that format, in today's."""
-    if version == FORMAT_VERSION:
+    if version >= 3:
         return record
     model, task = record["model"], record["task"]
     for component in (model, task):
@@ -47,6 +47,8 @@ def upgrade_record(record: dict[str, Any], version: int) -> dict[str, Any]:
     for stage in record["recipe"]["stages"]:
         if stage["warmup"] > 1:  # The learning rate rose throughout, to this share of its peak.
             stage |= {"lr": stage["lr"] / stage["warmup"], "warmup": 1}
+        # Negative settings, which mean nothing, were not refused.
+        stage |= {name: 0 for name, x in stage.items() if isinstance(x, int | float) and x < 0}
     return record | {"model": upgrade_model(copy.deepcopy(model)), "migrated_from": model}
 
 
@@ -54,14 +56,14 @@ def upgrade_checkpoint(
     arrays: dict[str, Any], metadata: dict[str, Any], record: Record
 ) -> dict[str, Any]:
     """The arrays of one of this run's checkpoints, or of its initial weights, in today's format."""
-    if metadata.get("format_version") == FORMAT_VERSION or record.migrated_from is None:
+    if metadata.get("format_version", 2) >= 3 or record.migrated_from is None:
         return arrays
     arrays = upgrade_arrays(arrays, record.migrated_from)
     if "step" not in metadata:
         return arrays
     arrays.setdefault("tally.unscored", 0 * arrays["tally.diverged_at"])
     _, stage = record.recipe.stage_at(metadata["step"])
-    if stage.optimizer not in ("soap", "adamw", "adam", "sgd"):
+    if stage.optimizer.strip().lower() not in ("soap", "adamw", "adam", "sgd"):
         return arrays
     # These are now Optax chains, in which their state is the first.
     return {

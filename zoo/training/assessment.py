@@ -23,9 +23,9 @@ _LOOKS_AHEAD = (
     "Look for a shift, a mask or a sum over time that reaches forward."
 )
 
-# While no repeat has shown, the search for them ends once a share of 1% would have shown three
-# times, or after so many sequences.
-_ENOUGH, _MOST_IN_VAIN = 300, 2**17
+# The count of repeats ends at 0 if it has found none after `_MAX_DRAWN` training sequences, or once
+# held-out sequences × the share of training redrawn is `_ENOUGH`: a share of 1% then gives three.
+_ENOUGH, _MAX_DRAWN = 300, 2**17
 
 
 def refusal(model: SequenceModel, task: Task, seed: int) -> SeedResult | None:
@@ -120,7 +120,7 @@ def repeated_share(
     for batch, done in training_examples(task, seed, recipe, steps):
         repeats += sum(unseen.pop(hash(sequence), 0) for sequence in sequences(batch))
         drawn += len(batch.weights)
-        if not unseen or (not repeats and (total * done >= _ENOUGH or drawn >= _MOST_IN_VAIN)):
+        if not unseen or (not repeats and (total * done >= _ENOUGH or drawn >= _MAX_DRAWN)):
             break
     return repeats / total
 

@@ -1,4 +1,4 @@
-"""A seed's progress as a checkpoint, and back."""
+"""A seed's `Snapshot` as a checkpoint, and back."""
 
 from typing import Any
 
@@ -9,18 +9,18 @@ from zoo.model import SequenceModel
 from zoo.runs.checkpoint import Checkpoint
 from zoo.training.fingerprint import fingerprint, verify
 from zoo.training.job import Job
-from zoo.training.loop import Best, Progress
+from zoo.training.loop import Best, Snapshot
 from zoo.training.step import TrainState, fresh_state
 
 
-def to_checkpoint(progress: Progress) -> Checkpoint:
-    trees, best = progress.state._asdict(), progress.best
+def to_checkpoint(snapshot: Snapshot) -> Checkpoint:
+    trees, best = snapshot.state._asdict(), snapshot.best
     metadata: dict[str, Any] = {
-        "seed": progress.seed,
-        "step": progress.step,
-        "history": progress.history,
-        "stopped": progress.stopped,
-        "fingerprint": fingerprint(progress.final_model, progress.job.task_outline),
+        "seed": snapshot.seed,
+        "step": snapshot.step,
+        "history": snapshot.history,
+        "stopped": snapshot.stopped,
+        "fingerprint": fingerprint(snapshot.final_model, snapshot.job.task_outline),
     }
     if best:
         trees["best"] = best.model
@@ -35,29 +35,25 @@ def final_prefix(checkpoint: Checkpoint) -> str:
 
 def restore_model(checkpoint: Checkpoint, outline: SequenceModel, recipe: Recipe) -> SequenceModel:
     """The model that is scored and loaded, unless it no longer gives its stored outputs."""
-    model = checkpoint.restore(final_prefix(checkpoint), outline, resized=_shrinks(recipe))
+    model = checkpoint.restore(final_prefix(checkpoint), outline, resized=recipe.shrinks)
     if "fingerprint" in checkpoint.metadata:
         verify(model, checkpoint.metadata["fingerprint"])
     return model
 
 
-def restore_progress(checkpoint: Checkpoint, job: Job) -> Progress:
+def restore_snapshot(checkpoint: Checkpoint, job: Job) -> Snapshot:
     metadata, recipe = checkpoint.metadata, job.config.recipe
     model, best = restore_model(checkpoint, job.model_outline, recipe), None
     if "best" in metadata:
         best = Best(**metadata["best"], model=model)
-        model = checkpoint.restore("model", job.model_outline, resized=_shrinks(recipe))
-    origin, stage = recipe.stage_at(checkpoint.step)
+        model = checkpoint.restore("model", job.model_outline, resized=recipe.shrinks)
+    stage_start, stage = recipe.stage_at(checkpoint.step)
     optimizer = job.optimizer(stage)
     blank = eqx.filter_eval_shape(fresh_state, model, optimizer)
     tally = checkpoint.restore("tally", blank.tally)
-    if checkpoint.step == origin:  # A stage may have been added since this was the end.
+    if checkpoint.step == stage_start:  # A stage may have been added since this was the end.
         state = fresh_state(model, optimizer, tally)
     else:
         state = TrainState(model, checkpoint.restore("optimizer", blank.optimizer), tally)
     history, stopped = tuple(metadata["history"]), job.config.stop_at and metadata.get("stopped")
-    return Progress(job, metadata["seed"], checkpoint.step, state, history, best, bool(stopped))
-
-
-def _shrinks(recipe: Recipe) -> bool:
-    return any(stage.shrink for stage in recipe.stages)
+    return Snapshot(job, metadata["seed"], checkpoint.step, state, history, best, bool(stopped))
