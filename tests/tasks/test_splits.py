@@ -221,7 +221,7 @@ def test_a_split_of_several_batches_is_scored_whole_and_once():
                 jnp.zeros((16, 1)), jnp.full((16, 1), jnp.sqrt(2.0 * index)), jnp.ones(16)
             )
 
-    assert score(Leaky(1, 1, key=KEY), Counted(key=KEY), KEY)[0]["loss"] == pytest.approx(300)
+    assert score(Leaky(1, 1, key=KEY), Counted(key=KEY), KEY)["loss"] == pytest.approx(300)
 
 
 @pytest.mark.slow

@@ -34,6 +34,7 @@ def run_guarded(command: Callable[[], Any]) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.showwarning = compile_cache.show_warning
     atexit.register(_ignore_signals)
+    atexit.register(gc.freeze)  # Collecting all that JAX made would only delay the exit.
     try:
         command()
     except ZooError as error:

@@ -16,7 +16,7 @@ from zoo.training.batches import draw, held_out, key_for, training_examples
 from zoo.training.causality import looks_ahead, unsaturated
 from zoo.training.compiling import run_once
 from zoo.training.examples import BadExample, count_fault, value_fault
-from zoo.training.scoring import by_position, held_out_size, score
+from zoo.training.scoring import Scores, by_position, held_out_size, score
 
 _LOOKS_AHEAD = (
     "the model is not causal: at length {length}, an output depends on a later input{when}. "
@@ -52,13 +52,15 @@ def assess(
     task: Task,
     seed: int,
     step: int,
+    baselines: dict[str, Scores],
     progress: Callable[[float], None],
     trained_on: Task | None = None,
 ) -> tuple[SeedResult, ByPosition | None]:
-    """Score a model on held-out and on validation data, and the baselines on the first.
+    """Test a model for causality, and score it on held-out and on validation data.
 
     Args:
         step: How many steps the model has trained.
+        baselines: Their scores on the held-out data.
         progress: Called with the share of the scoring that is done.
         trained_on: The task as it was in training, if `task` has other options.
     """
@@ -69,7 +71,7 @@ def assess(
 
     key, seen = key_for(seed, "evaluation"), list[int]()
     try:
-        scores, baselines = score(
+        scores = score(
             model,
             task,
             key,
@@ -77,13 +79,12 @@ def assess(
             progress=lambda share: progress(share / 2),
             watch=lambda batch: seen.extend(map(hash, sequences(batch))),
         )
-        validation, _ = score(
+        validation = score(
             model,
             task,
             key_for(seed, "validation"),
             split="validation",
             positions=size,
-            with_baselines=False,
             progress=lambda share: progress((1 + share) / 2),
         )
     except BadExample as fault:

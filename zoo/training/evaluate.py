@@ -14,9 +14,11 @@ from zoo.runs.directory import RunDirectory
 from zoo.runs.result import Result, Status
 from zoo.runs.schema import ByPosition, Footprint, ScoredSetting, SeedResult
 from zoo.training.assessment import assess
+from zoo.training.batches import key_for
 from zoo.training.checks import check_shapes
 from zoo.training.devices import memory_limit, select_devices
 from zoo.training.job import Job
+from zoo.training.scoring import score_baselines
 from zoo.training.snapshots import restore_model
 from zoo.training.stored import Code, is_last, newest_checkpoint, open_job, started_seeds
 
@@ -123,6 +125,9 @@ def _score_seed(
 
     for job in jobs:
         task = job.build_task(seed)
-        result, by_position = assess(job.config, model, task, seed, step, report, trained_on)
+        baselines = score_baselines(task, key_for(seed, "evaluation"), job.config.eval_size)
+        result, by_position = assess(
+            job.config, model, task, seed, step, baselines, report, trained_on
+        )
         scored.append((result if result.failure else replace(result, **about), by_position))
     return scored

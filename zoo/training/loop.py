@@ -3,8 +3,9 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -19,8 +20,10 @@ from zoo.task import Task, is_finite, sequence_length, with_one_hot
 from zoo.training import assessment, steppers
 from zoo.training.batches import draw, key_for
 from zoo.training.job import Job
-from zoo.training.scoring import Validator
+from zoo.training.scoring import Scores, Validator, score_baselines
 from zoo.training.step import TrainState, fresh_state
+
+T = TypeVar("T")
 
 SPAN_SECONDS = 0.7
 """The devices return to the host about this often, so that a run can report, save and stop."""
@@ -88,27 +91,58 @@ def train_seeds(
     Several seeds take their steps together, so their jobs may differ only in the learning rate.
     """
     job = pending[0].job
-    recipe = job.config.recipe
-
-    # Initialise. A model that can look ahead is not worth training.
-    group = list[Snapshot]()
     with steppers.compiling:
         tasks = {seed: job.build_task(seed) for seed in {x.seed for x in pending}}
-        for own_job, seed, snapshot in pending:
-            snapshot = snapshot or start(own_job, seed, own_job.build_model(seed, tasks[seed]))
-            model, is_new = snapshot.state.model, snapshot.step == 0
-            if is_new and (refusal := assessment.refusal(model, tasks[seed], seed)):
-                report(replace(snapshot, result=refusal))
-            else:
-                group.append(snapshot)
+        group = _initialise(pending, tasks, report)
     if not group:
         return
-    validators = {seed: Validator(job.config, task, seed) for seed, task in tasks.items()}
 
-    # Train. A seed that has diverged, or met `stop_at`, stays as it was then.
-    step = group[0].step
-    while step < recipe.steps and not all(x.ended_early for x in group):
-        stage_start, stage = recipe.stage_at(step)
+    validators = {seed: Validator(job.config, task, seed) for seed, task in tasks.items()}
+    spare = ThreadPoolExecutor(1)
+
+    def in_background(function: Callable[..., T], *arguments: Any) -> Future[T]:
+        return spare.submit(job.jax_context(devices[0])(function), *arguments)
+
+    try:
+        # Another core compiles the validation, and scores the baselines, which need no model.
+        in_background(validators[group[0].seed].scores, group[0].state.model)
+        size = job.config.eval_size
+        baselines = {
+            seed: in_background(score_baselines, task, key_for(seed, "evaluation"), size)
+            for seed, task in tasks.items()
+        }
+        for now in _train(group, validators, devices, report):
+            report(_score(now, tasks[now.seed], baselines[now.seed], report))
+    finally:
+        spare.shutdown(wait=False, cancel_futures=True)
+
+
+def _initialise(
+    pending: Sequence[Pending], tasks: dict[int, Task], report: Callable[[Snapshot], None]
+) -> list[Snapshot]:
+    """The seeds that will train. One whose model can look ahead ends here."""
+    group = []
+    for job, seed, now in pending:
+        now = now or start(job, seed, job.build_model(seed, tasks[seed]))
+        refusal = assessment.refusal(now.state.model, tasks[seed], seed) if now.step == 0 else None
+        if refusal:
+            report(replace(now, result=refusal))
+        else:
+            group.append(now)
+    return group
+
+
+def _train(
+    group: Sequence[Snapshot],
+    validators: dict[int, Validator],
+    devices: Sequence[Any],
+    report: Callable[[Snapshot], None],
+) -> list[Snapshot]:
+    """Train stage by stage. A seed that has diverged, or met `stop_at`, stays as it was then."""
+    group, config, step = list(group), group[0].job.config, group[0].step
+    tasks = {seed: validator.task for seed, validator in validators.items()}
+    while step < config.recipe.steps and not all(x.ended_early for x in group):
+        stage_start, stage = config.recipe.stage_at(step)
         end, log_interval = stage_start + stage.steps, math.ceil(stage.steps / LOGS_PER_STAGE)
         advance, steps_per_call = _stepper(group, tasks, step, devices), 1
         while step < end and not all(x.ended_early for x in group):
@@ -128,10 +162,7 @@ def train_seeds(
                     now = _end_stage(now, stage, tasks[now.seed])
                 group[index] = now
                 report(now)
-
-    # Score.
-    for now in group:
-        report(_score(now, tasks[now.seed], report))
+    return group
 
 
 def start(job: Job, seed: int, model: SequenceModel) -> Snapshot:
@@ -205,14 +236,23 @@ def _next_inputs(now: Snapshot, task: Task) -> Float[Array, "batch time in"]:
     return with_one_hot(task, eqx.filter_jit(draw)(task, key, size)).inputs
 
 
-def _score(now: Snapshot, task: Task, report: Callable[[Snapshot], None]) -> Snapshot:
+def _score(
+    now: Snapshot,
+    task: Task,
+    baselines: Future[dict[str, Scores]],
+    report: Callable[[Snapshot], None],
+) -> Snapshot:
     config, model = now.job.config, on_device(now.final_model)
     now = replace(now, steps_per_second=None)
     if now.diverged_at:
         result = assessment.divergence(config, model, task, now.seed, now.diverged_at)
         return replace(now, result=result)
+
+    def report_share(share: float) -> None:
+        report(replace(now, scored=share))
+
     result, by_position = assessment.assess(
-        config, model, task, now.seed, now.step, lambda share: report(replace(now, scored=share))
+        config, model, task, now.seed, now.step, baselines.result(), report_share
     )
     if result.status == "done" and now.best:
         result = replace(result, best_step=now.best.step)

@@ -9,14 +9,8 @@ from typing import Any
 
 from zoo import interrupts
 from zoo.errors import Interrupted, RunError, summarise
-from zoo.model import on_device
-from zoo.training.batches import held_out, key_for
 from zoo.training.devices import cores, vmaps_seeds
 from zoo.training.loop import Pending, Snapshot, train_seeds
-from zoo.training.scoring import score_batches
-
-_WORTH_PREPARING = 3
-"""Seconds of training left, from which an idle core compiles the scoring ahead."""
 
 
 def train_in_parallel(
@@ -50,7 +44,6 @@ def train_in_parallel(
             news.put(error)
 
     pool, remaining = ThreadPoolExecutor(min(threads, most)), len(pending)
-    idle_core = len(work) < min(threads, most)
     try:
         for seeds, own_devices in work:
             pool.submit(train, seeds, own_devices)
@@ -62,24 +55,12 @@ def train_in_parallel(
                 continue
             if isinstance(latest, BaseException):
                 raise RunError(f"training failed: {summarise(latest)}") from latest
-            if idle_core and latest.history:
-                idle_core = False
-                pool.submit(_compile_scoring, latest, devices[0])
             if latest.result:
                 remaining -= 1
             yield latest
     finally:
         closed.set()
         pool.shutdown(wait=False, cancel_futures=True)
-
-
-def _compile_scoring(now: Snapshot, device: Any) -> None:
-    """Score one batch beside the baselines. Any fault shows again when the seed is scored."""
-    if now.job.config.recipe.steps - now.step > _WORTH_PREPARING * (now.steps_per_second or 0):
-        with now.job.jax_context(device):
-            task = now.job.build_task(now.seed)
-            batch = next(held_out(task, key_for(now.seed, "validation"), "test", 1))
-            score_batches(on_device(now.state.model), task, [batch], with_baselines=True)
 
 
 def _step(seed: Pending) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -47,15 +47,13 @@ def score(
     *,
     split: Split = "test",
     positions: int | None = None,
-    with_baselines: bool = True,
     progress: Callable[[float], None] = lambda _share: None,
     watch: Callable[[Example], None] = lambda _batch: None,
-) -> tuple[Scores, dict[str, Scores]]:
-    """The scores of the model and of each baseline, all on the same sequences.
+) -> Scores:
+    """The model's scores on a held-out set.
 
-    Those are a finite task's whole split. Otherwise they depend on the task and key alone, and
-    hold at least `positions` scored positions, or the task's usual number. `watch` is shown each
-    batch of them.
+    That is a finite task's whole split. Otherwise it depends on the task and key alone, and holds
+    at least `positions` scored positions, or the task's usual number. `watch` is shown each batch.
     """
     wanted, total = held_out_size(task, positions), task.split_size(split)
 
@@ -67,25 +65,31 @@ def score(
             yield batch
             done += len(batch.weights) if total else int(np.count_nonzero(batch.weights))
 
-    scores = score_batches(model, task, batches(), with_baselines=with_baselines)
-    if not math.isfinite(scores[0]["loss"]):
+    scores = score_batches(model, task, batches())
+    if not math.isfinite(scores["loss"]):
         for batch in batches():
             if fault := value_fault(task, batch) or count_fault(task, batch):
                 raise BadExample(fault)
     return scores
 
 
-def score_batches(
-    model: SequenceModel, task: Task, batches: Iterable[Example], *, with_baselines: bool = False
-) -> tuple[Scores, dict[str, Scores]]:
-    """The scores of the model, and if asked of each baseline, on these batches."""
-    parts = []
-    for batch in batches:
-        others = _baseline_sums(task, batch) if with_baselines else []
-        parts.append(jax.device_get([_model_sums(model, task, batch), *others]))
-    sums = jax.tree.map(lambda *xs: np.concatenate(xs, dtype=np.float64), *parts)
-    own, *others = (_summarise(task.objective, *entry) for entry in sums)
-    return own, dict(zip(task.baselines(), others, strict=True)) if others else {}
+def score_batches(model: SequenceModel, task: Task, batches: Iterable[Example]) -> Scores:
+    parts = [jax.device_get(_model_sums(model, task, batch)) for batch in batches]
+    return _summarise(task.objective, parts)
+
+
+def score_baselines(
+    task: Task, key: PRNGKeyArray, positions: int | None = None
+) -> dict[str, Scores]:
+    """Each baseline's scores on the sequences that `score` uses for the test split."""
+    names = list(task.baselines())
+    if not names:
+        return {}
+    size, exact = held_out_size(task, positions), positions is not None
+    batches = held_out(task, key, "test", size, exact=exact)
+    parts = [jax.device_get(_baseline_sums(task, batch)) for batch in batches]
+    by_baseline = zip(names, zip(*parts, strict=True), strict=True)
+    return {name: _summarise(task.objective, own) for name, own in by_baseline}
 
 
 def sequence_losses(model: SequenceModel, task: Task, batch: Example) -> np.ndarray:
@@ -118,8 +122,9 @@ def _position_sums(model: SequenceModel, task: Task, batch: Example) -> list[Sum
     return [sums(predictor) for predictor in (model, *task.baselines().values())]
 
 
-def _summarise(objective: Objective, sums: dict[str, np.ndarray], weights: np.ndarray) -> Scores:
-    """Sequences, not positions, are the independent draws behind the standard error."""
+def _summarise(objective: Objective, parts: Iterable[Any]) -> Scores:
+    """From each batch's sums. The standard error takes sequences, not positions, as independent."""
+    sums, weights = jax.tree.map(lambda *xs: np.concatenate(xs, dtype=np.float64), *parts)
     totals = {name: (sums[name], weights) for name in sorted(sums, key=lambda name: name != "loss")}
     for name, metric in objective.throughout().items():
         perfect = np.isclose(sums[metric], weights, rtol=1e-6, atol=0)
@@ -159,7 +164,7 @@ class Validator:
                 break
 
     def scores(self, model: SequenceModel) -> Scores:
-        return score_batches(model, self.task, self.batches)[0]
+        return score_batches(model, self.task, self.batches)
 
     def meets_target(self, model: SequenceModel, scores: Scores) -> bool:
         """Whether these scores meet `stop_at`, and a larger sample does by two standard errors.
@@ -174,5 +179,5 @@ class Validator:
             return False
         positions = min(_CONFIRMING_POSITIONS, held_out_size(self.task))
         batches = held_out(self.task, self.key, "validation", positions)
-        larger, _ = score_batches(model, self.task, batches)
+        larger = score_batches(model, self.task, batches)
         return sign * (larger[metric] - value) >= 2 * larger[f"{metric}_stderr"]

@@ -144,8 +144,7 @@ def require_same_results(run: RunDirectory, job: Job) -> None:
         with job.jax_context():
             model = restore_model(checkpoint, job.model_outline, record.recipe)
             task, key = job.build_task(seed), key_for(seed, "evaluation")
-            scores, _ = score(model, task, key, positions=record.eval_size, with_baselines=False)
-        return scores["loss"]
+            return score(model, task, key, positions=record.eval_size)["loss"]
 
     require_same_task(record, job)
     verify_older_run(record, _edited_files(record, job.model, job.model_options), rescore)
