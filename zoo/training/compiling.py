@@ -22,6 +22,9 @@ _NO_YNNPACK = {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 
+# A training step compiles 10 to 20% faster with this, and runs as fast or up to a quarter faster.
+_FAST_COMPILE = {"xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE"}
+
 
 def run_once(function: Callable[..., T]) -> Callable[..., T]:
     """`filter_jit` for work that takes longer to compile than to run."""
@@ -35,7 +38,7 @@ def run_often(function: Callable[..., T]) -> Callable[..., T]:
 
 def run_throughout(function: Callable[..., T], platform: str, small: bool) -> Callable[..., T]:
     """`filter_jit` for training steps. LLVM's higher levels take twice as long and gain nothing."""
-    options = {_LEVEL: 1} | _WIDE_VECTORS | (_NO_YNNPACK if small else {})
+    options = {_LEVEL: 1} | _WIDE_VECTORS | _FAST_COMPILE | (_NO_YNNPACK if small else {})
     return _jit(function, options, platform)
 
 
@@ -56,7 +59,7 @@ def _jit(function: Callable[..., T], options: dict[str, Any], platform: str) -> 
 @functools.cache
 def _dropped() -> list[str]:
     """The options that this version of XLA no longer has. Each question is a compilation."""
-    options = _OLDER_EMITTERS | _NO_YNNPACK | _WIDE_VECTORS
+    options = _OLDER_EMITTERS | _NO_YNNPACK | _WIDE_VECTORS | _FAST_COMPILE
     return [] if _accepts(options) else [x for x in options if not _accepts({x: options[x]})]
 
 
