@@ -36,6 +36,11 @@ def run_often(function: Callable[..., T]) -> Callable[..., T]:
     return _on_first_call(function, {_LEVEL: 1} | _OLDER_EMITTERS)
 
 
+def run_scoring(function: Callable[..., T]) -> Callable[..., T]:
+    """`filter_jit` for a model's forward pass on held-out data, which can take seconds in all."""
+    return _on_first_call(function, {_LEVEL: 1} | _FAST_COMPILE)
+
+
 def run_throughout(function: Callable[..., T], platform: str, small: bool) -> Callable[..., T]:
     """`filter_jit` for training steps. LLVM's higher levels take twice as long and gain nothing."""
     options = {_LEVEL: 1} | _WIDE_VECTORS | _FAST_COMPILE | (_NO_YNNPACK if small else {})

@@ -13,7 +13,7 @@ from zoo.model import SequenceModel
 from zoo.runs.schema import ByPosition
 from zoo.task import Example, Objective, Split, Task, is_finite, with_one_hot
 from zoo.training.batches import held_out, key_for
-from zoo.training.compiling import run_often
+from zoo.training.compiling import run_often, run_scoring
 from zoo.training.examples import BadExample, count_fault, value_fault
 from zoo.training.losses import (
     Sums,
@@ -27,7 +27,7 @@ Scores: TypeAlias = dict[str, float]
 
 EVALUATION_POSITIONS = 32_768
 
-_model_sums = run_often(model_sums)
+_model_sums = run_scoring(model_sums)
 
 
 @run_often
