@@ -155,7 +155,17 @@ def test_unscored_outputs_are_never_computed():
     assert lean < full / 3
 
 
-@pytest.mark.parametrize("name", tiered(zoo.list_models(), ["gated-rnn"]))
+# tests/layers lowers every layer, so a few of each kind are enough inside the whole step.
+LAYERS_LEFT_OUT = set(zoo.list_layers()) - {"attention", "gated-deltanet", "lstm", "mamba", "s5"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *tiered([name for name in zoo.list_models() if name not in LAYERS_LEFT_OUT], ["gated-rnn"]),
+        *(pytest.param(name, marks=pytest.mark.exhaustive) for name in sorted(LAYERS_LEFT_OUT)),
+    ],
+)
 def test_the_steps_lower_for_cuda_at_full_precision_with_no_host_callback(name, monkeypatch):
     for module in [module for name, module in sys.modules.items() if name.startswith("zoo.ops.")]:
         monkeypatch.setattr(module, "current_platform", lambda: "gpu", raising=False)
