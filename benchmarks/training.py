@@ -49,7 +49,8 @@ def steps() -> Iterator[Row]:
     for layer, (batch, length) in product(LAYERS, ((32, 32), (16, 256))):
         task = zoo.create_task("mqar", key=KEY, length=length)
         sizes, stage = (task.in_size, task.out_size), replace(STAGE, batch_size=batch)
-        model = zoo.create_model(layer, *sizes, key=KEY, hidden_size=64)
+        options = {"conv_size": 0} if layer == "gla" else {}  # As its authors have it.
+        model = zoo.create_model(layer, *sizes, key=KEY, hidden_size=64, **options)
         make = partial(compiled_step, model=model, task=task, stage=stage, steps=8)
         contenders = with_and_without_kernels(make)
         yield from race(f"{layer} training step {(batch, length, 64)}", contenders, rounds=7)

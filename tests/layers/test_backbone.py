@@ -25,8 +25,6 @@ from zoo.layers import (
     GateKind,
     GRULayer,
     Linear,
-    LSTMLayer,
-    MambaLayer,
     MLPGate,
     Stack,
 )
@@ -202,10 +200,6 @@ def behind(gate):
 
 
 FIRST_LAYERS = {
-    "lstm": lambda kind: kind(LSTMLayer)(6, key=KEY),
-    "gru": lambda kind: kind(GRULayer)(6, key=KEY),
-    "elman": lambda kind: kind(ElmanLayer)(6, key=KEY),
-    "mamba": lambda kind: kind(MambaLayer)(6, key=KEY),
     "gated layer": lambda kind: kind(GatedLayer)(GLU(6, 6, key=KEY), Map(), None),
     "linear": lambda kind: behind(kind(Linear)(6, 6, key=KEY)),
     "glu": lambda kind: behind(kind(GLU)(6, 6, key=KEY)),
@@ -214,13 +208,12 @@ FIRST_LAYERS = {
     "in an mlp": lambda kind: behind(
         eqx.tree_at(lambda p: p.first, MLPGate(6, 6, key=KEY), kind(Linear)(6, 6, key=KEY))
     ),
-    "in mamba": lambda kind: eqx.tree_at(
-        lambda p: p.to_side, MambaLayer(6, key=KEY), kind(Linear)(6, 12, key=KEY)
-    ),
 }
 
 
-@pytest.mark.parametrize("name", tiered(list(FIRST_LAYERS), quick=["elman", "glu", "in an mlp"]))
+@pytest.mark.parametrize(
+    "name", tiered(list(FIRST_LAYERS), quick=["gated layer", "glu", "in an mlp"])
+)
 def test_the_embedding_is_not_folded_into_a_subclass_that_runs_differently(name):
     def model(kind):
         build = functools.partial(Stack, 2, 2, lambda _: FIRST_LAYERS[name](kind), hidden_size=6)

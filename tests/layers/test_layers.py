@@ -35,7 +35,7 @@ ORACLE_CASES = [
 ]
 FURTHER_CASES = [
     ("deltaproduct", {"steps": 3, "gated": False, "negative": False, "conv_size": 0}, 7),
-    ("gla", {"conv_size": 2, "state_size": 3, "expand": 2}, 7),
+    ("gla", {"conv_size": 0, "state_size": 3, "expand": 2}, 7),
     ("rwkv7", {"negative": True}, 7),
     ("lru", {"glu": False}, 7),
     ("s5", {"glu": False}, 7),
@@ -89,7 +89,7 @@ def test_values_gradients_and_causality(x64, name, options, length):
 
 STREAMS = [
     *((n, {}) for n in ("gla", "deltanet", "gated-deltanet", "mamba2", "lru", "s5", "rg-lru")),
-    ("linear-mha", {"conv_size": 4}),
+    ("linear-mha", {"conv_size": 0}),
     *((name, {}) for name in LAYERS_ALONE if name != "kda"),
     ("kda", {"negative": True}),
     *(("attention", {"window": window}) for window in (1, 2, 7, 200)),
@@ -165,7 +165,7 @@ def test_a_layer_is_the_class_of_its_name(name):
 def test_default_sizes_keep_the_references_proportions():
     found = [shapes(name, 32).shape for name in ("gla", "deltanet", "gated-deltanet", "mamba2")]
     assert found == [(2, 8, 16), (2, 16, 16), (2, 16, 32), (2, 32, 32)]
-    assert shapes("gla").convs == ()
+    assert shapes("gla", conv_size=0).convs == ()
     assert [shapes(n).convs[0].bias is None for n in ("deltanet", "mamba2")] == [True, False]
 
 

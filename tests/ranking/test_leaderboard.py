@@ -14,7 +14,7 @@ from zoo.ranking.candidate import Candidate, _inner_parameters
 from zoo.ranking.training import Run, read_scores
 
 ROWS = {row.label: row for row in leaderboard.read_rows()}
-AS_TRAINED = {"mlstm": {"multiple_of": 1}}
+AS_TRAINED = {"gla": {"conv_size": 0}, "linear-mha": {"conv_size": 0}, "mlstm": {"multiple_of": 1}}
 
 
 def typical(label, skill, difficulty):

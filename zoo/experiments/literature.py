@@ -138,7 +138,7 @@ LITERATURE = {
             _recall("deltanet", {"deltanet.conv_size": 0}),
             _recall("gated-deltanet", {"gated-deltanet.conv_size": 0, "expand": 1}),
             _recall("rwkv7", {}),
-            _recall("gla", {}),
+            _recall("gla", {"gla.conv_size": 0}),
             _recall("mamba2", {"mamba2.conv_size": 0, "expand": 1, "state_size": 8}),
         ],
         paper={"steps": 22_500, "batch_size": 256, "weight_decay": 0.1},

@@ -14,6 +14,7 @@ from zoo.layers.linear import Linear, random_weight
 from zoo.ops import project
 
 GateKind: TypeAlias = Literal["none", "bilinear", "glu", "mlp"]
+"""The gates that the backbone can put before and after each layer."""
 
 
 class _AbstractProductGate(eqx.Module, Foldable):

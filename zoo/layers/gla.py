@@ -38,7 +38,7 @@ class GLALayer(AbstractMatrixLayer):
         heads: int = 2,
         state_size: int | None = None,
         expand: int = 1,
-        conv_size: int = 0,
+        conv_size: int = 4,
     ) -> None:
         _, key_size, value_size = state_shape(width, heads, state_size, expand)
         key_size = state_size or max(1, key_size // 2)

@@ -31,7 +31,7 @@ class LinearMHALayer(AbstractMatrixLayer):
         heads: int = 2,
         state_size: int | None = None,
         expand: int = 1,
-        conv_size: int = 0,
+        conv_size: int = 4,
     ) -> None:
         self.shape = state_shape(width, heads, state_size, expand)
         _, key_size, _ = self.shape

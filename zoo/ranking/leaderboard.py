@@ -27,6 +27,8 @@ _VARIANTS: tuple[tuple[str, dict[str, Any]], ...] = (
 )
 
 STALE = {
+    "gla": "it was trained with `conv_size=0`",
+    "linear-mha": "it was trained with `conv_size=0`",
     "lru": "it was trained with `max_phase=6.28`",
     "mlstm": "it was trained with `multiple_of=1`",
     "slstm": "it was trained with another forget bias, under which its regression is far worse",
