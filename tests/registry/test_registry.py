@@ -279,4 +279,4 @@ def test_a_heads_axis_in_an_op_is_named_with_both_shapes(cli):
 
     zoo.register_model("headed", Headed)
     done = cli("train", "--model", "headed", "--task", "mqar")
-    assert done.status == 2 and all(x in done.err for x in ("'query'", "time keys", "[32,2,4]"))
+    assert done.status == 2 and all(x in done.err for x in ("'query'", "(time, keys)", "[32,2,4]"))

@@ -167,7 +167,7 @@ def test_a_setting_and_a_models_option_of_one_name_are_told_apart(tmp_path):
     for name, (clip, option) in {"a": (1.0, 5), "b": (2.0, 5), "c": (2.0, 6)}.items():
         run = RunDirectory(make(tmp_path / name, clip=option))
         record = run.read()
-        run.write(replace(record, recipe=record.recipe.changed(clip=clip)))
+        run.write(replace(record, recipe=record.recipe.with_stage_fields(clip=clip)))
     assert [group.label() for group in collect(tmp_path)] == [
         "stack(mamba) model.clip=5 clip=1.0",
         "stack(mamba) model.clip=5 clip=2.0",
