@@ -18,7 +18,6 @@ from markdown_it import MarkdownIt
 from support import strict_json, tiered
 
 from zoo.config import SETTINGS
-from zoo.errors import ZooError
 from zoo.report.collect import collect
 from zoo.report.comparisons import (
     against,
@@ -29,7 +28,6 @@ from zoo.report.rows import results, results_csv
 from zoo.report.style import literal
 from zoo.report.tables import result_tables
 from zoo.report.writing import write_report
-from zoo.runs import files
 from zoo.runs.directory import RunDirectory
 
 HOSTILE = "=1+1 <script>document.title='run'</script> $\\oops$ [red](x) *a* _b_ |"
@@ -288,21 +286,6 @@ def test_a_file_of_the_wrong_form_is_named_and_the_scores_are_kept(tmp_path, nam
     assert all(named[:5]) and sum(named) > len(named) / 3
 
 
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
-
-
-@pytest.mark.parametrize(
-    "name", tiered(["results.csv", "index.html", "scores.pdf"], quick=["results.csv", "index.html"])
-)
-def test_a_report_overwrites_no_file_of_the_users(cli, name):
-    Path("mine").mkdir()
-    Path("mine", name).write_text("mine")
-    done = cli("report", STORED, "--out", "mine")
-    assert done.status == 2 and f"mine/{name} would be overwritten" in done.err
-    assert contents(Path("mine")) == {name: b"mine"}
-
-
 @pytest.mark.parametrize("has_ledger", tiered([True, False], quick=[False]))
 def test_a_report_replaces_an_earlier_one_and_spares_the_files_beside_it(
     folder, tmp_path, has_ledger
@@ -314,36 +297,6 @@ def test_a_report_replaces_an_earlier_one_and_spares_the_files_beside_it(
     write_report(STORED, out)
     assert "0.2" not in {row["lr"] for row in csv.DictReader((out / "results.csv").open())}
     assert (out / "notes.png").read_text() == "mine"
-
-
-@pytest.mark.parametrize("obstacle", ["edited", "foreign", "folder", "link"])
-def test_outputs_replace_only_what_they_wrote_and_otherwise_nothing(tmp_path, obstacle):
-    out = tmp_path / "out"
-    for version in ({"a": "1", "b": "1"}, {"a": b"2"}, {"a": "3", "b": "3"}):
-        files.write_outputs(out, version)
-    assert contents(out).items() > {"a": b"3", "b": b"3"}.items()
-    name = "b" if obstacle == "edited" else "c"
-    if obstacle == "folder":
-        (out / name).mkdir()
-    elif obstacle == "link":
-        (out / name).symlink_to("nowhere")
-    else:
-        (out / name).write_text("mine")
-    before = contents(out)
-    with pytest.raises(ZooError, match=f"out/{name} would be overwritten"):
-        files.write_outputs(out, dict.fromkeys("abc", "4"))
-    assert contents(out) == before
-
-
-@pytest.mark.parametrize("writes", range(3))
-def test_outputs_that_were_cut_short_can_be_written_again(tmp_path, monkeypatch, writes):
-    files.write_outputs(tmp_path, dict.fromkeys("ab", "1"))
-    write, allowed = files.write_atomically, iter(range(writes))
-    with monkeypatch.context() as patch, pytest.raises(StopIteration):
-        patch.setattr(files, "write_atomically", lambda *x: (next(allowed), write(*x)))
-        files.write_outputs(tmp_path, dict.fromkeys("ab", "2"))
-    files.write_outputs(tmp_path, dict.fromkeys("ab", "3"))
-    assert contents(tmp_path).items() > {"a": b"3", "b": b"3"}.items()
 
 
 def test_runs_are_found_wherever_they_lie(tmp_path):

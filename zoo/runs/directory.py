@@ -36,7 +36,8 @@ _STATE = (RUN_FILE, METRICS_FILE, CHECKPOINTS_FOLDER, INITIAL_FILE, "tensorboard
 _FINDINGS = (POSITIONS_FILE, SCORED_FILE, SHIFTED_FILE, "analysis", TRIALS_FOLDER)
 _OWN_FILES = (*_STATE, *_FINDINGS, ERROR_FILE, EARLIER_FOLDER)
 
-_MALFORMED = (OSError, ValueError, KeyError, TypeError, AttributeError)
+MALFORMED = (OSError, ValueError, KeyError, TypeError, AttributeError)
+"""What reading a damaged JSON file can raise."""
 
 
 def record_to_json(record: Record) -> dict[str, Any]:
@@ -161,7 +162,7 @@ class RunDirectory:
             version = content["format_version"]
             if version <= FORMAT_VERSION:
                 return record_from_json(content, version)
-        except _MALFORMED as error:
+        except MALFORMED as error:
             raise ZooError(
                 f"{file} is damaged ({summarise(error).rstrip('.')}). Restore it, or delete its "
                 "folder and train that run again."
@@ -223,7 +224,7 @@ class RunDirectory:
             return None
         try:
             return check(json.loads(file.read_bytes()))
-        except _MALFORMED as error:
+        except MALFORMED as error:
             fault = summarise(error).rstrip(".")
             return warnings.warn(f"{file} is damaged ({fault}). It is left out.", stacklevel=3)
 

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from zoo._validation import parse, validated
 from zoo.errors import ZooError, summarise
-from zoo.runs.directory import record_from_json, record_to_json
+from zoo.runs.directory import MALFORMED, record_from_json, record_to_json
 from zoo.runs.files import write_json
 from zoo.runs.schema import FORMAT_VERSION, Outcome, Record
 
@@ -36,7 +36,7 @@ def read_manifest(folder: Path) -> dict[str, Record | None]:
             for point in manifest.points
             for name, seeds in point["seeds"].items()
         }
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except MALFORMED as error:
         raise ZooError(f"{folder / SWEEP_FILE} is damaged ({summarise(error)})") from None
     return {name: planned.get(name) for name in manifest.runs}
 
@@ -45,8 +45,10 @@ def write_manifest(folder: Path, runs: Mapping[str, Record]) -> None:
     """List the runs, by the names of their folders."""
     points: dict[str, dict[str, Any]] = {}
     for name, record in runs.items():
-        blank = record_to_json(replace(record, result=Outcome())) | {"seeds": {}}
-        points.setdefault(record.identity, blank)["seeds"][name] = record.seeds
+        identity = record.identity
+        if identity not in points:
+            points[identity] = record_to_json(replace(record, result=Outcome())) | {"seeds": {}}
+        points[identity]["seeds"][name] = record.seeds
     manifest = {"format_version": FORMAT_VERSION, "runs": [*runs], "points": [*points.values()]}
     write_json(folder / SWEEP_FILE, manifest)
 

@@ -5,7 +5,6 @@ import pkgutil
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
-from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from zoo.registry import LAYERS, Entry, Registry, loading
 from zoo.registry.data_file import DataFile
 from zoo.registry.options import Option
 from zoo.registry.pattern import Pattern
-from zoo.registry.provenance import IN_MEMORY
+from zoo.registry.provenance import IN_MEMORY, sha256
 from zoo.registry.values import storable
 from zoo.runs.migrations import RETIRED
 from zoo.training.optimizers import Optimizer
@@ -28,7 +27,7 @@ def describe(entry: Entry, options: Mapping[str, Any]) -> Component:
 
     def add_file(name: str, value: str) -> None:
         # Files in different folders may share a name.
-        code[name] = sha256((code[name] + value).encode()).hexdigest() if name in code else value
+        code[name] = sha256(code[name] + value) if name in code else value
 
     for name, value in options.items():
         if isinstance(value, Pattern):

@@ -8,6 +8,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
+from zoo.registry import OURS
 from zoo.runs.migrations.models import RETIRED, upgrade_arrays, upgrade_model
 from zoo.runs.schema import Record
 
@@ -18,8 +19,6 @@ __all__ = [
     "upgrade_record",
     "upgrade_shifted",
 ]
-
-_OURS = "gated-rnn-zoo"
 
 # Options whose default is not what runs had before they existed, with the value that those had.
 _TASK_OPTIONS = {
@@ -38,9 +37,9 @@ def upgrade_record(record: dict[str, Any], version: int) -> dict[str, Any]:
         return record
     model, task = record["model"], record["task"]
     for component in (model, task):
-        if component["package"] == _OURS:
+        if component["package"] == OURS:
             component.setdefault("code", {})  # Format 1 has no digests, and built-ins need none.
-    if task["package"] == _OURS:
+    if task["package"] == OURS:
         task["options"] = _TASK_OPTIONS.get(task["name"], {}) | task["options"]
     for optimizer in record.get("optimizers", {}).values():
         optimizer["takes_lr"] = optimizer.pop("takes_rate")

@@ -8,7 +8,7 @@ import re
 from functools import partial
 from typing import Any
 
-_OURS = "gated-rnn-zoo"
+from zoo.registry import OURS
 
 RETIRED = {
     "gla-v1": "zoo.runs.migrations.retired:gla",
@@ -38,7 +38,7 @@ _NEW_DEFAULTS = {
 def upgrade_model(model: dict[str, Any]) -> dict[str, Any]:
     """The `model` of an older `run.json`, with today's names and every option that it needs."""
     options, changed = model["options"], model.setdefault("changed", {})
-    if model["package"] == _OURS:
+    if model["package"] == OURS:
         name = model["name"]
         model["name"] = _MODEL_NAMES.get(name, name)
         options |= _ADDED_OPTIONS.get(name, {})
@@ -78,7 +78,7 @@ def upgrade_arrays(arrays: dict[str, Any], old_model: dict[str, Any]) -> dict[st
 
 def _built_in_layers(model: dict[str, Any]) -> list[str | None]:
     """The name of each layer of the model's pattern, or `None` for one that is not built in."""
-    return [x["name"] if x.get("package") == _OURS else None for x in model.get("layers", ())]
+    return [x["name"] if x.get("package") == OURS else None for x in model.get("layers", ())]
 
 
 def _rename_linear_attention(model: dict[str, Any]) -> None:
