@@ -24,6 +24,7 @@ nav:
   - Experiments:
       - docs/training.md
       - docs/ranking.md
+      - docs/comparing.md
       - docs/sweeps.md
       - docs/reports.md
       - docs/analysis.md

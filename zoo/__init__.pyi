@@ -17,6 +17,7 @@ from .model import SequenceModel as SequenceModel
 from .model import frozen_field as frozen_field
 from .model import recurrent_field as recurrent_field
 from .model import scan_masked as scan_masked
+from .ranking.compare import compare as compare
 from .ranking.rank import rank as rank
 from .registry import create_layer as create_layer
 from .registry import create_model as create_model

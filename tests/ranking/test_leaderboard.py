@@ -1,103 +1,157 @@
-"""The results that ship with `zoo rank`: their suite, their page, and what is established."""
+"""The rows that ship with `zoo rank`, how they are made, and their page."""
 
+import json
+import shutil
+from dataclasses import replace
 from pathlib import Path
-from statistics import median
 
 import pytest
+from made_skills import PARITY, REGRESSION, row, write_layer
+from support import tiered
 
+import zoo
 from zoo.config import digest
-from zoo.experiments import run_sweep
 from zoo.experiments.grid import expand
-from zoo.ranking import leaderboard, suite
-from zoo.ranking.__main__ import redraw
-from zoo.ranking.candidate import Candidate, _inner_parameters
-from zoo.ranking.training import Run, read_scores
+from zoo.ranking import leaderboard, page, published, suite
+from zoo.ranking.__main__ import make_rows, redraw
+from zoo.ranking.candidate import Candidate, Size
+from zoo.ranking.training import Trial
 
+DOCS = Path(__file__).parents[2] / "docs"
 ROWS = {row.label: row for row in leaderboard.read_rows()}
-AS_TRAINED = {"gla": {"conv_size": 0}, "linear-mha": {"conv_size": 0}, "mlstm": {"multiple_of": 1}}
+REMAKE = "Train it again with: python -m zoo.ranking"
 
 
-def typical(label, skill, difficulty):
-    return median(ROWS[label].whole[skill].scores[difficulty])
-
-
-def test_the_suite_changes_only_with_its_version():
-    """Defaults of the tasks and the recipe count. After a change, raise VERSION and remake rows."""
-    candidate = Candidate.matched("lstm", {})
-    tasks = [task for skill in suite.SKILLS for task in skill.tasks]
-    frozen = [suite.LEARNING_RATES, suite.SEEDS, suite.SEARCH_SEEDS, suite.SCORE_TOLERANCE]
-    frozen += [suite.OUTLIER_MARGIN, suite.PARAMETERS, candidate.model_options, repr(tasks)]
-    for task in tasks:
-        (point,) = expand(Run(task, 0.01, 0).sweep(candidate))
+def test_the_defaults_that_the_suite_relies_on_change_only_with_its_version():
+    """Those of its tasks and of the recipe. If a score could move, raise VERSION."""
+    candidate, frozen = Candidate("lstm", {}, Size(2, 8, 2, 0, 0, False)), []
+    for skill in suite.SKILLS:
+        (point,) = expand(Trial(candidate, skill, [0]).sweep(skill.lr, [0]))
         config = point.job.config
         (stage,) = config.recipe.stages
         frozen += [config.task.options, config.eval_size, config.precision, stage.optimizer]
         frozen += [stage.warmup, stage.floor, stage.recurrent_lr, stage.weight_decay, stage.clip]
-    assert (suite.VERSION, digest(frozen)[:12]) == (2, "5438fd825ed1")
+    assert (suite.VERSION, digest(frozen)[:12]) == (3, "cb2e6405ac6d")
 
 
-def test_every_built_in_layer_has_a_row_and_so_do_two_hybrids():
-    assert ROWS.keys() == leaderboard.baseline_layers().keys()
-    assert sum("+" in label for label in ROWS) >= 2
-
-
-@pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
-def test_a_row_is_whole_and_of_the_size_that_its_layer_has_today(row):
-    for results, quick, seeds in ((row.whole, False, suite.SEEDS), (row.quick, True, 1)):
-        for skill in suite.SKILLS:
-            counts = {label: len(scores) for label, scores in results[skill.name].scores.items()}
-            assert counts == dict.fromkeys(skill.difficulties(quick), seeds)
-    name, options = leaderboard.baseline_layers()[row.label]
-    candidate = Candidate(name, name, options | AS_TRAINED.get(row.label, {}), row.size)
-    assert _inner_parameters(candidate.job().model_outline) == row.size.parameters
-
-
-def test_the_page_is_drawn_from_the_data():
-    page = (Path(__file__).parents[2] / "docs/leaderboard.md").read_text(encoding="utf-8")
-    assert redraw(page, list(ROWS.values())) == page
-
-
-@pytest.mark.parametrize("label", ["attention", "deltanet", "mamba", "mamba2"])
-def test_these_solve_small_recall(label):
-    assert typical(label, "recall", "3 pairs") >= suite.SOLVED
-
-
-@pytest.mark.parametrize("skill", ["parity", "group"])
-@pytest.mark.parametrize("label", ["elman", "gru", "lstm"])
-def test_these_track_a_state_at_eight_times_the_training_length(label, skill):
-    assert typical(label, skill, "length 128") >= suite.SOLVED
-
-
-@pytest.mark.parametrize("skill", ["parity", "group"])
-def test_attention_and_positive_eigenvalues_do_not(skill):
-    vectors = ["diagonal", "rg-lru", "mamba"]
-    matrices = ["linear-mha", "gla", "deltanet", "gated-deltanet", "kda", "mamba2", "mlstm"]
-    for label in ("attention", "mesa", *vectors, *matrices, *(x for x in ROWS if "+" in x)):
-        assert max(ROWS[label].whole[skill].scores["length 256"]) < 0.1
-
-
-@pytest.mark.parametrize("name", ["deltanet", "mamba"])
-def test_negative_eigenvalues_solve_parity(name):
-    negative = ROWS[leaderboard.label_of(name, {"negative": True})].whole["parity"]
-    assert ROWS[name].whole["parity"].spread[1] < negative.spread[0]
+def test_every_stored_result_is_of_todays_suite_and_of_a_baseline():
+    stored = [json.loads(file.read_bytes()) for file in leaderboard.FOLDER.glob("*.json")]
+    current = {label: set(row.skills) for label, row in ROWS.items()}
+    assert {row["label"]: set(row["skills"]) for row in stored} == current, REMAKE
+    assert ROWS.keys() <= leaderboard.baseline_layers().keys()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("label", "skill", "solves"),
-    [
-        ("gru", "parity", True),
-        ("deltanet -m negative=true", "parity", True),
-        ("deltanet", "parity", False),
-        ("deltanet", "recall", True),
-    ],
-)
-def test_todays_code_gives_what_the_rows_say(label, skill, solves, tmp_path):
-    """The tests above read what is stored. This trains a row's first seed again."""
-    row, (task, *_) = ROWS[label], next(x.tasks for x in suite.SKILLS if x.name == skill)
+@pytest.mark.parametrize("label", ROWS)
+def test_a_row_is_of_its_layer_as_that_is_today(label):
     name, options = leaderboard.baseline_layers()[label]
-    sweep = Run(task, row.whole[skill].lr, 0).sweep(Candidate(name, name, options, row.size))
-    (run,) = run_sweep(sweep, tmp_path)
-    easiest = task.difficulties[0].label
-    for score in (read_scores(run.run_dir, task).held_out[easiest], typical(label, skill, easiest)):
-        assert score > 0.8 if solves else score < 0.2
+    assert ROWS[label].is_of(Candidate(name, options, ROWS[label].size)), REMAKE
+
+
+def test_the_pages_are_drawn_from_the_data():
+    rows = list(ROWS.values())
+    drawn = {"ranking": page.skills_markdown(), "leaderboard": page.leaderboard_markdown(rows)}
+    for name, tables in drawn.items():
+        text = (DOCS / f"{name}.md").read_text(encoding="utf-8")
+        assert page.with_drawn(text, tables) == text, "Run: python -m zoo.ranking --draw"
+
+
+def fingerprinted(candidate):
+    made = row("mine", 0.5, 0.5)
+    return replace(made, size=candidate.size, fingerprint=leaderboard.fingerprint_of(candidate))
+
+
+@pytest.mark.slow
+def test_a_fingerprint_shows_an_equation_that_a_weight_of_zero_would_hide(cli, small_suite):
+    stored = fingerprinted(Candidate.matched(write_layer("ys + self.ballast * xs"), {"ballast": 1}))
+    for output, same in (("self.ballast * xs + ys", True), ("ys - self.ballast * xs", False)):
+        assert stored.is_of(Candidate(write_layer(output), {"ballast": 1}, stored.size)) == same
+
+
+@pytest.mark.slow
+def test_a_fingerprint_shows_another_initialisation_or_size():
+    candidate = Candidate.matched("lru", {})
+    stored = fingerprinted(candidate)
+    assert not stored.is_of(replace(candidate, options={"max_phase": 0.2}))
+    assert not replace(stored, size=replace(stored.size, state_size=1)).is_of(candidate)
+
+
+@pytest.mark.slow
+def test_a_fingerprint_holds_under_another_algorithm(monkeypatch):
+    candidate = Candidate.matched("gated-deltanet", {})
+    stored, outputs = fingerprinted(candidate), leaderboard.verify
+
+    def without_kernels(model, fingerprint):
+        with zoo.ops.kernels("reference"), zoo.ops.scan_method("sequential"):
+            outputs(model, fingerprint)
+
+    monkeypatch.setattr(leaderboard, "verify", without_kernels)
+    assert stored.is_of(candidate)
+
+
+@pytest.mark.slow
+def test_making_rows_trains_only_what_is_missing_or_stale(made_up, monkeypatch, tmp_path):
+    def tasks_trained():
+        made_up.runs.clear()
+        make_rows(["elman"], tmp_path)
+        return {run.task for run in made_up.runs}
+
+    made_up.quality = lambda run: 0.3 + run.seed % 3 / 10
+    assert tasks_trained() == {PARITY.task, REGRESSION.task} and not tasks_trained()
+    (made,) = leaderboard.read_rows()
+    assert made.skills["parity"].scores(PARITY.curve) == pytest.approx([0.3, 0.4, 0.5])
+    monkeypatch.setattr(suite, "SKILLS", (PARITY, replace(REGRESSION, steps=11)))
+    assert tasks_trained() == {REGRESSION.task}
+    (made,) = leaderboard.read_rows()
+    replace(made, fingerprint=leaderboard.fingerprint_of(Candidate.matched("gru", {}))).write()
+    assert tasks_trained() == {PARITY.task, REGRESSION.task}
+
+
+def cells(markdown, first):
+    """The cells of each row that starts with this one."""
+    lines = [line.strip("| ").split(" | ") for line in markdown.splitlines()]
+    return [line[1:] for line in lines if line[0] == first]
+
+
+def some_rows():
+    return [
+        row("attention", 1, 1, 1, state=900, grows=True),
+        row("gla", 0.99, 1, 0.99),
+        row("mamba", 0.8, 0.82, 0.81, state=300),
+        row("deltanet", 0.5, 0.51, 0.52, state=10, skills=[PARITY]),
+    ]
+
+
+def test_the_page_has_misses_too_and_names_the_layers_without_a_row(small_suite, monkeypatch):
+    orderings = [ordering._replace(skill="parity") for ordering in published.ORDERINGS]
+    monkeypatch.setattr(published, "ORDERINGS", orderings)
+    text = page.leaderboard_markdown(some_rows())
+    missing = text.splitlines()[0]
+    assert "no row yet" in missing and "`lstm`" in missing and "`gla`" not in missing
+    assert cells(text, "deltanet")[0] == ["0.51 ± 0.02", "–"]
+    assert cells(text, "parity") == [["83% (5 of 6)", "83% (5 of 6)", "33% (1 of 3)"]]
+    outcomes = {
+        "attention above every recurrent layer": "agrees for 2 of 3; unclear for gla",
+        "deltanet above mamba": "disagrees",
+        "mamba3 above mamba2": "no rows yet",
+    }
+    assert {name: cells(text, name)[0][-1] for name in outcomes} == outcomes
+
+
+def test_the_frontier_is_the_best_at_each_size_of_state():
+    results = leaderboard.results_in(some_rows(), PARITY)
+    assert list(leaderboard.frontier(results, PARITY.curve)) == ["deltanet", "gla", "attention"]
+
+
+@pytest.mark.parametrize("count", tiered([0, 1, 4], quick=[0]))
+def test_any_number_of_rows_is_drawn_for_the_manual_and_for_a_paper(small_suite, tmp_path, count):
+    for name in ("ranking.md", "leaderboard.md"):
+        shutil.copy(DOCS / name, tmp_path)
+    for made in some_rows()[:count]:
+        made.write()
+    redraw(tmp_path, tmp_path / "paper")
+    figures = {file.stem for file in tmp_path.glob("figures/*.png")}
+    text = (tmp_path / "leaderboard.md").read_text()
+    assert len(figures) == text.count("](figures/") == (5 if count else 0)
+    assert figures == {file.stem for file in tmp_path.glob("paper/*.pdf")}
+    assert (tmp_path / "paper/leaderboard.tex").read_text().count("% make ") == 3 * count

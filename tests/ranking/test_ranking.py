@@ -1,212 +1,145 @@
-"""`zoo rank`: its decisions on made-up scores, and the whole command on a tiny suite."""
+"""`zoo rank`: its decisions on made-up runs, and the whole command on a small suite."""
 
 import json
+import math
 import re
+import shutil
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import pytest
+from made_runs import STORED
+from made_skills import PARITY, REGRESSION, result, row, write_layer
 from support import Leaky, strict_json
 
 import zoo
-from zoo._validation import dump, parse
-from zoo.ranking import leaderboard, suite
-from zoo.ranking.__main__ import make_row
+from zoo.ranking import card, suite
 from zoo.ranking.candidate import Candidate, Size
-from zoo.ranking.results import SkillResult, describe
-from zoo.ranking.training import RunScores, SkillRuns
+from zoo.ranking.results import SeedScores
+from zoo.ranking.training import Trial, drive
 
-RECALL, *_, PARITY, _ = suite.SKILLS
-
-LAYER = """
-import jax, jax.numpy as jnp, zoo
-from zoo.layers import Linear
-
-class Mine(zoo.SequenceModel):
-    project: Linear
-    ballast: jax.Array
-
-    def __init__(self, width, *, key, ballast: int = 0):
-        self.project, self.ballast = Linear(width, width, key=key), jnp.zeros(ballast)
-
-    def init_state(self):
-        return jnp.zeros(len(self.project.weight))
-
-    def scan(self, state, xs):
-        state, ys = zoo.ops.linear_recurrence(jnp.full_like(state, 0.5), self.project(xs), state)
-        return state, OUTPUT
-"""
+SOME_LAYER = Candidate("lstm", {}, Size(2, 8, 2, 0, 0, False))
 
 
-FORGETS = "ys * (1 + (len(xs) == 48))"
+def trained(sweeper, seeds=range(3), **options):
+    ((_, found),) = drive(sweeper, [(None, Trial(SOME_LAYER, PARITY, seeds, **options))])
+    return found
 
 
-def write_layer(output="ys"):
-    Path("mine.py").write_text(LAYER.replace("OUTPUT", output))
-    return "mine.py:Mine"
+def seed_with(accuracies):
+    return SeedScores(held_out={}, curve=accuracies, trivial=[0.5] * 6, best=[1] * 6)
 
 
-def result(*seeds, **changes):
-    made_up = SkillResult(
-        lr=0.01,
-        validation={0.01: 0.5},
-        validation_by_seed={0.01: [0.5]},
-        scores={"3 pairs": seeds, "12 pairs": seeds},
-        in_distribution=seeds,
-        improving=[],
-        diverged=0,
-    )
-    return replace(made_up, **changes)
-
-
-def completed(skill, scores_of, quick=False):
-    scores = {}
-    runs = SkillRuns(skill, quick, 0, scores)
-    for requested in runs.rounds():
-        scores |= {run: scores_of(run) for run in requested if run not in scores}
-    return runs.result(), scores
-
-
-def finished(score_at, quick=False):
-    """Recall, with one validation score for each learning rate, or `None` where it diverges."""
-
-    def scores_of(run):
-        score, held_out = score_at(run.lr), {run.task.difficulties[0].label: run.seed / 10}
-        return RunScores(held_out, validation=score or 0, diverged=score is None)
-
-    return completed(RECALL, scores_of, quick)
-
-
-def all_or_nothing(solves):
-    """Parity, where a run either solves it or fails."""
-
-    def scores_of(run):
-        score = float(solves(run))
-        return RunScores({x.label: score for x in run.task.difficulties}, score, score)
-
-    return completed(PARITY, scores_of)
-
-
-@pytest.mark.parametrize(
-    ("score_at", "tried", "best", "at_edge"),
-    [
-        (lambda lr: 1 - abs(np.log10(lr / 0.01)), "0.003 0.01 0.03", 0.01, False),
-        (lambda lr: 0.3 + lr / 10, "0.003 0.01 0.03", 0.01, False),
-        (lambda lr: 9 * lr if lr < 0.1 else None, "0.003 0.01 0.03 0.1", 0.03, False),
-        (lambda lr: 9 * lr, "0.003 0.01 0.03 0.1", 0.1, True),
-        (lambda lr: 0.5 if lr < 0.002 else None, "0.001 0.003 0.01 0.03", 0.001, True),
-    ],
-)
-def test_the_lr_is_chosen_on_validation_and_the_search_widens(score_at, tried, best, at_edge):
-    found, runs = finished(score_at)
-    assert (" ".join(map(str, found.validation)), found.lr, found.at_edge) == (tried, best, at_edge)
-    assert found.seeds == pytest.approx(np.arange(suite.SEEDS) / 10)
-    assert {run.lr for run in runs if run.seed >= suite.SEARCH_SEEDS} == {best}
-
-
-@pytest.mark.parametrize(
-    ("solving", "best", "searchers"),
-    [
-        ({0.01: [0, 2, 4], 0.03: [1, 2, 3, 4], 0.1: range(5)}, 0.1, 5),
-        ({0.01: [0, 1], 0.003: [0, 2, 3, 4]}, 0.003, 5),
-        ({0.01: range(5), 0.03: [1]}, 0.01, 2),
-    ],
-)
-def test_every_seed_searches_again_where_one_stands_out(solving, best, searchers):
-    found, runs = all_or_nothing(lambda run: run.seed in solving.get(run.lr, ()))
-    assert (found.lr, found.score) == (best, len(solving[best]) / 5)
-    assert len(runs) == searchers * (len(found.validation) - 1) + 5
-    assert found.validation_by_seed[0.01] == [seed in solving[0.01] for seed in range(searchers)]
-
-
-def test_the_search_by_all_keeps_the_lr_that_a_few_chose():
-    scores = {0.01: [0.1, 0.1, 0.5, 0.5, 0.5], 0.03: [0.4, 0.4, 0, 0, 0], 0.1: [1, 1, 1, 1, 0.2]}
-    found, _ = all_or_nothing(lambda run: scores.get(run.lr, [0] * 5)[run.seed])
-    assert (found.lr, found.score) == (0.1, pytest.approx(0.84))
-
-
-def test_quick_is_one_seed_at_the_easiest_difficulty_among_the_runs_of_the_whole():
-    (quick, few), (_, many) = (finished(lambda lr: 0.5, quick) for quick in (True, False))
-    assert quick.scores == {"3 pairs": [0]} and few.keys() < many.keys()
-
-
-def test_fresh_seeds_land_within_the_spread_19_times_in_20():
-    pairs = np.random.default_rng(0).normal(0.5, 0.05, (1500, 2, suite.SEEDS)).tolist()
-    spreads = [(result(*first).spread, np.mean(second)) for first, second in pairs]
-    assert np.mean([low <= x <= high for (low, high), x in spreads]) == pytest.approx(
-        0.95, abs=0.02
-    )
-
-
-@pytest.mark.parametrize(
-    ("lr", "other", "low"),
-    [
-        (0.01, [0.3, 0.5], 0.69),
-        (0.01, [0.79, 0.71], 0.64),
-        (0.01, [0.79, 0.21], 0.59),
-        (0.1, [0.79, 0.21], 0.39),
-    ],
-)
-def test_the_spread_reaches_down_to_a_learning_rate_that_other_seeds_might_choose(lr, other, low):
-    search = {"lr": lr, "validation_by_seed": {lr: [0.8, 0.8], 0.03: other}}
-    assert result(0.7, 0.7, **search).spread == pytest.approx((low, 0.71))
-    assert result(0.7, **search).spread is None
-
-
-@pytest.mark.slow
-def test_a_fresh_search_lands_within_the_spread_where_seeds_either_solve_or_fail():
-    """The chances are near those of `lstm` on parity."""
-    solving = dict(zip(suite.LEARNING_RATES, (0, 0, 0.6, 0.8, 1), strict=True))
-    random = np.random.default_rng(0)
-
-    def coverage(results):
-        return np.mean([a.spread[0] <= b.score <= a.spread[1] for a, b in pairwise(results)])
-
-    results = [all_or_nothing(lambda x: random.random() < solving[x.lr])[0] for _ in range(300)]
-    unextended = [replace(x, validation_by_seed={x.lr: [0]}) for x in results]
-    assert coverage(results) > 0.85 > coverage(unextended)
-
-
-def test_ranks_follow_the_scores_so_that_noise_gains_nothing():
-    rows = {"steady": result(*[0.9] * 5), "noisy": result(1, 1, 0, 0, 0), "same": result(0.401)}
-    ours = result(0.4, 0.4)
-    assert (ours.rank(rows), ours.ties(rows)) == (2, ["noisy", "same"])
-    assert (rows["steady"].rank(rows), rows["noisy"].rank(rows)) == (1, 2)
-
-
-def test_only_a_settled_run_at_an_inner_learning_rate_is_called_a_break():
-    partly = result(1, 1, 1, scores={"3 pairs": [1, 0.96, 0.5], "12 pairs": [0.2, 0.3, 0.4]})
-    assert describe(RECALL, partly).startswith("Solves 3 pairs on 2 of 3 seeds. Breaks at 12 pairs")
-    for changes, words in (
-        ({"improving": ["12 pairs"]}, "still improving"),
-        ({"lr": suite.LEARNING_RATES[-1]}, "end of the grid"),
-        ({"diverged": 2}, "2 of its runs diverged"),
+def test_a_score_is_rescaled_over_the_scored_loads_and_a_capacity_is_where_accuracy_first_falls():
+    assert list(PARITY.curve.points) == [2.5, 6.5, 10.5, 14.5, 18.5, 22.5]
+    falling = seed_with([1, 1, 0.95, 0.7, 0.95, 0.6])
+    assert falling.score(PARITY.curve) == pytest.approx(0.6)
+    assert falling.capacity(PARITY.curve) == pytest.approx(11.3)
+    solving, failing = seed_with([1] * 6), seed_with([0.4] * 6)
+    assert failing.score(PARITY.curve) == 0
+    for seeds, words in (
+        ([solving, None, falling], "11"),
+        ([solving, solving, failing], "over 22"),
+        ([solving, None, failing], "under 2.5"),
     ):
-        said = describe(RECALL, replace(partly, **changes))
-        assert words in said and "may not be its limit" in said and "Breaks" not in said
-    assert describe(RECALL, result(0.9, 0.9)).startswith("Falls short at 3 pairs (0.90), at")
-    assert describe(RECALL, result(0.3)).startswith("Breaks at 3 pairs (0.30) on this one seed")
-    short = replace(partly, scores={"length 64": [0, 0, 0]}, in_distribution=[1, 1, 0.5])
-    assert describe(PARITY, short).startswith("Solves the training length")
+        assert replace(result(1), seeds=seeds).capacity_in_words(PARITY.curve) == words
 
 
-@pytest.mark.parametrize("easy", [[1, 1, 1], [0, 0, 0]])
-@pytest.mark.parametrize("hard", [[0.5, 0.5, 0.5], [1, 0.5, 0.5], [1, 1, 0.5]])
-def test_a_run_that_was_still_improving_is_flagged_once(easy, hard):
-    settled = result(1, 1, 1, scores={"3 pairs": easy, "12 pairs": hard})
-    assert "improving" not in describe(RECALL, settled)
-    assert describe(RECALL, replace(settled, improving=["12 pairs"])).count("still improving") == 1
+def test_a_loss_is_scored_between_two_baselines_and_its_capacity_is_the_best_ones_context():
+    seed = SeedScores(held_out={}, curve=[2, 2, 1.2, 0.8], trivial=[2] * 4, best=[2, 1, 0.5, 0.3])
+    assert seed.score(REGRESSION.curve) == pytest.approx(1 / 1.6)
+    assert seed.capacity(REGRESSION.curve) == pytest.approx(1.4)
 
 
-@pytest.mark.parametrize("name", ["diagonal", "gla", "mamba+attention+lstm"])
+@pytest.mark.parametrize(
+    ("quality", "tried", "best"),
+    [
+        (lambda lr: 0.9 - abs(math.log10(lr / 0.01)) / 9, "0.0032 0.01 0.032", 0.01),
+        (lambda lr: lr if lr < 0.2 else None, "0.0032 0.01 0.032 0.1 0.32", 0.1),
+        (lambda lr: lr if lr < 0.002 else None, "0.00032 0.001 0.0032 0.01 0.032", 0.001),
+        (lambda lr: lr / 2, "0.0032 0.01 0.032 0.1 0.32 1", 1),
+    ],
+)
+def test_the_search_follows_one_unscored_seed_under_the_training_options(
+    made_up, quality, tried, best
+):
+    made_up.quality = lambda run: quality(run.lr) if run.seed == suite.SEARCH_SEED else 0.5
+    made_up.shifted = lambda run: run.seed / 10
+    found = trained(made_up)
+    assert (" ".join(f"{lr:g}" for lr in found.search), found.lr) == (tried, best)
+    assert found.at_edge(PARITY) == (best == 1)
+    assert found.scores(PARITY.curve) == pytest.approx([0, 0.1, 0.2])
+    searching = [run for run in made_up.runs if run.seed == suite.SEARCH_SEED]
+    assert not any(run.grid.eval_options for run in searching)
+    assert {run.lr for run in made_up.runs if run not in searching} == {best}
+
+
+def test_only_divergence_in_training_lowers_a_quick_cards_learning_rate(made_up):
+    made_up.quality = lambda run: 0.5 if run.lr < 0.002 else None
+    made_up.shifted = lambda run: None
+    found = trained(made_up, [0], rule="lower if it diverges")
+    assert [run.lr for run in made_up.runs] == [0.01, 0.0032, 0.001]
+    assert (found.lr, found.diverged, found.scores(PARITY.curve)) == (0.001, 1, [0])
+
+
+@pytest.mark.parametrize(
+    ("quality", "explain", "analyses"),
+    [
+        (0.9, True, ["transitions", "automaton"]),
+        (0.9, False, ["transitions"]),
+        (0.3, True, ["transitions"]),
+    ],
+)
+def test_the_best_seed_is_analysed_and_explained_if_it_has_learned(
+    made_up, quality, explain, analyses
+):
+    made_up.quality = lambda run: quality if run.seed == 1 else 0.1
+    found = trained(made_up, explain=explain)
+    assert found.findings == {name: f"{name.capitalize()} of seed 1." for name in analyses}
+
+
+def test_trials_that_share_runs_each_get_them_and_no_more_than_asked_are_under_way(made_up):
+    started = []
+
+    def trials():
+        for key in range(4):
+            started.append(key)
+            yield key, Trial(SOME_LAYER, PARITY, range(2))
+
+    ended = [(key, len(started), len(x.seeds)) for key, x in drive(made_up, trials(), at_once=2)]
+    assert ended == [(0, 2, 2), (1, 3, 2), (2, 4, 2), (3, 4, 2)]
+
+
+BASELINES = {
+    "far ahead": result(0.99, 1, 1, 1, 0.99, state=900),
+    "noisy": result(1, 1, 1, 0, None, state=800),
+    "level": result(0.5, 0.56, 0.52, 0.53, 0.54, state=100),
+    "behind": result(0.2, 0.22, 0.21, 0.25, 0.2, state=10),
+}
+
+
+def test_the_rank_is_by_mean_and_ties_are_what_the_test_does_not_tell_apart():
+    found = card.skill_to_json(PARITY, result(0.52, 0.55, 0.57, 0.53, 0.55, state=500), BASELINES)
+    assert (found["rank"], found["of"], found["frontier"]["label"]) == (3, 5, "level")
+    standing = [found[key] for key in ("above", "ties", "below")]
+    assert standing == [["far ahead"], ["noisy", "level"], ["behind"]]
+
+
+def test_one_seed_is_only_placed_among_the_baselines_seeds():
+    found = card.skill_to_json(PARITY, result(0.6, state=5), BASELINES)
+    standing = [found[key] for key in ("above", "ties", "below", "interval", "frontier")]
+    assert standing == [["far ahead"], ["noisy"], ["level", "behind"], None, None]
+
+
+@pytest.mark.parametrize("name", ["diagonal", "mamba+attention+lstm"])
 def test_sizes_are_matched_without_the_embedding_and_readout(name):
     candidate = Candidate.matched(name, {})
     model = candidate.job().model_outline
     counted = zoo.model.parameter_count((model.blocks, model.norm))
     assert counted == candidate.size.parameters == pytest.approx(suite.PARAMETERS, rel=0.15)
     assert candidate.size.layers == max(2, name.count("+") + 1)
+    assert candidate.size.state_grows == ("attention" in name)
 
 
 def test_the_suite_leaves_a_layers_options_of_the_backbones_names_alone():
@@ -214,123 +147,128 @@ def test_the_suite_leaves_a_layers_options_of_the_backbones_names_alone():
         return Leaky(width, width, key=key, hidden_size=skip + norm + round(10 * dropout))
 
     zoo.register_layer("mine", shares_names)
-    options = Candidate("mine", "mine", {"mine.skip": 2}, Size(2, 8, 0, 0)).job().model_options
+    options = replace(SOME_LAYER, layer="mine", options={"mine.skip": 2}).job().model_options
     assert [options[f"mine.{name}"] for name in ("dropout", "norm", "skip")] == [0.5, False, 2]
     assert [options[name] for name in ("dropout", "norm", "skip")] == [0, True, True]
+
+
+FORGETS = "ys * (1 + (len(xs) == 24))"
+SLOW = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
     ("output", "flags", "cause"),
     [
-        ("ys[::-1]", (), "fails zoo check, so it is not ranked:\n- causality"),
-        (FORGETS, (), "fails zoo check, so it is not ranked:\n- split scans: one scan of 48"),
-        ("ys", ("-m", "ballast=50000"), "cannot be matched in size"),
-        ("ys", ("-m", "hidden_size=8"), "the suite sets hidden_size"),
-        ("ys", ("-m", "balast=1"), "Did you mean"),
-        ("ys", ("--seed", "-1"), "seed must be"),
+        pytest.param("ys[::-1]", ["--quick"], "so it is not trained:\n- causality", marks=SLOW),
+        pytest.param(FORGETS, [], "not trained:\n- split scans: one scan of 24", marks=SLOW),
+        pytest.param("ys", ["-m", "ballast=50000"], "cannot be matched in size", marks=SLOW),
+        pytest.param("ys", ["-m", "balast=1"], "Did you mean", marks=SLOW),
+        pytest.param("ys", ["-m", "hidden_size=8"], "the suite sets hidden_size", marks=SLOW),
+        ("ys", ["-m", "layers=8"], "the suite sets layers"),
+        ("ys", ["--skill", "party"], "unknown skill 'party'. Did you mean 'parity'?"),
+        ("ys", ["--seed", "-1"], "seed must be"),
+        ("ys", ["--seed", suite.SEARCH_SEED - 1], "chooses the learning rate"),
     ],
 )
-def test_what_cannot_be_ranked_is_refused_before_anything_is_made(cli, output, flags, cause):
+def test_what_cannot_be_ranked_is_refused_before_anything_is_made(
+    cli, small_suite, output, flags, cause
+):
     done = cli("rank", write_layer(output), *flags)
     assert done.status == 2 and cause in done.err and not Path("runs").exists()
 
 
-@pytest.fixture
-def tiny_suite(monkeypatch, tmp_path):
-    """Parity alone for some steps, among one row of this version and one of another."""
-    task = replace(PARITY.tasks[0], steps=10, batch_size=4)
-    monkeypatch.setattr(suite, "SKILLS", (replace(PARITY, tasks=(task,)),))
-    monkeypatch.setattr(suite, "PARAMETERS", 900)
-    monkeypatch.setattr(suite, "SEEDS", 2)
-    monkeypatch.setattr(suite, "SEARCH_SEEDS", 1)
-    monkeypatch.setattr(leaderboard, "FOLDER", tmp_path)
-    for label, version in (("<b>ours", suite.VERSION), ("stale", suite.VERSION + 1)):
-        whole, quick = ({"parity": result(*seeds)} for seeds in ((1, 1), (0,)))
-        row = leaderboard.Row(
-            label=label,
-            size=Size(2, 8, 900, 1),
-            speed=1,
-            whole=whole,
-            quick=quick,
-            suite=version,
-            made={},
-        )
-        (tmp_path / f"{version}.json").write_text(json.dumps(dump(row)))
+def test_a_card_prints_each_skill_as_it_ends_and_needs_no_rows(cli, made_up, undrawn):
+    done = cli("rank", "elman", "--quick", "--seed", 3)
+    assert done.status == 0 and "parity: 0.50, tracks under 2.5 tokens\n" in done.err
+    assert "first look and no test" in " ".join(done.out.split()) and "±" not in done.out
+    assert "for 10 steps of 4" in " ".join(done.out.split())
+    assert "Transitions of seed 3" in done.out
+    assert {(run.seed, run.lr) for run in made_up.runs} == {(3, 0.01)}
+    tex = Path("runs/rank-elman/card.tex").read_text()
+    assert r"\\ % zoo rank elman --quick --seed 3 --skill regression" in tex
+
+
+def test_a_layer_that_always_diverges_gets_a_card_that_says_so(cli, made_up, undrawn):
+    made_up.quality = lambda run: None if run.task == PARITY.task else 0.5
+    done = cli("rank", "elman", "--json")
+    parity, regression = strict_json(done.out)["skills"].values()
+    assert done.status == 1 and "diverged at every learning rate on parity." in done.err
+    assert parity["score"] is parity["rank"] is None and "0.0001" in parity["validation_losses"]
+    assert regression["score"] == pytest.approx(0.5)
 
 
 @pytest.mark.slow
-def test_a_card_that_builds_on_the_quick_one(cli, tiny_suite, monkeypatch):
+def test_the_files_of_a_card_keep_text_as_text_and_replace_only_their_own(cli, made_up):
+    made_up.quality = lambda run: None if run.task == REGRESSION.task else 0.5
+    row("<b>$_ours", 0.5, 0.5, 0.5).write()
+    row("partial", 1, 1, None, skills=[PARITY]).write()
+    replace(row("older", 1, 1, 1), suite=suite.VERSION - 1).write()
+    arguments = ["rank", write_layer(), "-m", "note=<i>50% & $5", "--out", "out"]
+    assert "2 of 3, tied with 2" in cli(*arguments).out
+    page, tex = Path("out/card.html").read_text(), Path("out/card.tex").read_text()
+    assert "Tied: partial, &lt;b&gt;$_ours." in page and page.count("<img") == 5
+    assert "older" not in page and not re.search(r'<[bi]>|(src|href)="(?!data:)', page)
+    assert r"\textless{}b\textgreater{}\$\_ours" in tex
+    assert b"/MediaBox [ 0 0 234 " in Path("out/card-parity-state.pdf").read_bytes()  # 3.25 inches.
+    cli(*arguments, "--skill", "parity")
+    assert not list(Path("out").glob("*regression*.pdf"))
+    Path("out/card-seeds.pdf").write_text("mine")
+    made_up.runs.clear()
+    assert "would be overwritten" in cli(*arguments).err and not made_up.runs
+
+
+@pytest.mark.slow
+def test_a_whole_card_builds_on_the_quick_one_in_the_folder_of_an_earlier_suites(
+    cli, small_suite, monkeypatch
+):
+    monkeypatch.setattr("zoo.ranking.training.next_lrs", lambda _, costs: [0.01][len(costs) :])
+    monkeypatch.setattr("zoo.ranking.training._LEARNED", 0)
+    shutil.copytree(STORED, "out/earlier-seed0")
+    Path("out/card.json").write_text(json.dumps({"suite": 2, "skills": {}, "page": "card.html"}))
+    Path("out/card.html").write_text("suite 2")
     layer = write_layer()
-    quick = strict_json(cli("rank", layer, "--quick", "--out", "out", "--json").out)["skills"]
-    row = json.loads((file := Path(f"{suite.VERSION}.json")).read_text())
-    row["quick"]["parity"]["scores"] = quick["parity"]["grades"]
-    file.write_text(json.dumps(row))
-    done = cli("rank", layer, "--quick", "--out", "out")
-    assert done.status == 0 and "1 of 2, tied with 1" in done.out, done.err
-    assert quick["parity"]["spread"] is None and "spread" not in done.out
-    assert "Tied with\n&lt;b&gt;ours." in Path("out/card.html").read_text()
-    Path("mine").mkdir()
-    Path("mine/card.html").write_text("mine")
-    assert "would be overwritten" in cli("rank", layer, "--quick", "--out", "mine").err
-    Path("out/.zoo-files").unlink()  # Cards of earlier releases have none, and are replaced too.
+    quick = zoo.rank(layer, quick=True, skills=["parity"], out="out")
+    assert quick["eigenvalues"]["largest_modulus"] == pytest.approx(0.5, abs=1e-3)
     made = {run: run.stat().st_mtime_ns for run in Path("out").glob("*/run.json")}
-    monkeypatch.setattr("zoo.ranking.training._MIN_SCORE_TO_ANALYZE", 0)
-    card = strict_json(cli("rank", layer, "--out", "out", "--json").out)
+    whole = strict_json(cli("rank", layer, "--out", "out", "--json").out)
     assert all(run.stat().st_mtime_ns == time for run, time in made.items())
-    assert card == json.loads(Path("out/card.json").read_text()) and card["speed"] > 0
-    parity = card["skills"]["parity"]
-    assert (parity["rank"], parity["of"], len(parity["seeds"])) == (2, 2, 2)
-    assert parity["score"] < 0.1 and "machine" in parity["algorithm"]
+    assert whole == json.loads(Path("out/card.json").read_text())
+    parity, regression = whole["skills"].values()
+    assert parity["seeds"][:1] == quick["skills"]["parity"]["seeds"] and parity["algorithm"]
+    assert cli("report", "out").status == 0 and zoo.load("out/earlier-seed0")
 
-    # The score at one difficulty, from the stored model and the task's own answers.
-    (run,) = Path("out").glob("*-seed1")
-    scored = zoo.evaluate(run, layer=layer, task_options={"length": 256}).curve[0]
-    accuracy = np.mean(scored["by_position"]["1"]["accuracy"][32:64])
-    assert parity["grades"]["length 64"][1] == pytest.approx(max(0, 2 * accuracy - 1), abs=1e-4)
-
-    page = Path(card["page"]).read_text()
-    assert "stale" not in page and not re.search(r'<b>|(src|href)="(?!data:)', page)
-    assert page.count("<img") >= 3 and parity["words"] in page
-
-
-@pytest.mark.slow
-def test_a_row_holds_what_the_cards_of_its_layer_say(cli, tiny_suite):
-    row = make_row("diagonal", Path("out"), workers=1)
-    for results, quick in ((row.quick, True), (row.whole, False)):
-        card = zoo.rank("diagonal", quick=quick, out="out", workers=1)
-        assert results["parity"].scores == card["skills"]["parity"]["grades"]
-    assert parse(leaderboard.Row, json.loads(json.dumps(dump(row)))) == row
+    # The curves, from the stored models.
+    (run,) = Path("out").glob("*word-problem*-seed1")
+    scored = zoo.evaluate(run, layer=layer, task_options={"length": 24}).curve[0]
+    accuracies = np.reshape(scored["by_position"]["1"]["accuracy"], (6, 4)).mean(1)
+    assert parity["curves"][1] == pytest.approx(accuracies, abs=1e-4)
+    assert parity["seeds"][1] == pytest.approx(max(0, 2 * accuracies[2:].mean() - 1), abs=1e-4)
+    (run,) = Path("out").glob("*icl-functions*-seed1")
+    losses = zoo.evaluate(run, layer=layer).curve[0]["by_position"]["1"]["model"]
+    assert regression["curves"][1] == pytest.approx(losses, abs=1e-4)
 
 
 @pytest.mark.slow
-def test_an_edit_between_rounds_does_not_reach_the_card(cli, tiny_suite):
+def test_an_edit_during_a_card_does_not_reach_it(cli, small_suite, unchecked, undrawn):
     def edit(*_):
         write_layer("ys * jnp.nan")
 
-    card = zoo.rank(write_layer(), out="out", workers=1, progress=edit)
+    found = zoo.rank(write_layer(), skills=["regression"], out="out", workers=1, progress=edit)
     records = [json.loads(run.read_text()) for run in Path("out").glob("*/run.json")]
-    assert {seed for record in records for seed in record["seeds"]} == {0, 1}
     assert len({str(record["model"]) for record in records}) == 1
-    assert not card["skills"]["parity"]["diverged"]
+    assert not found["skills"]["regression"]["diverged"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("length", [16, 256], ids=["in training", "on long inputs"])
-def test_a_layer_that_diverges_at_every_learning_rate_gets_a_card_that_says_so(
-    cli, tiny_suite, monkeypatch, length
-):
-    monkeypatch.setattr(Candidate, "check", lambda _: None)
-    done = cli(
-        "rank", write_layer(f"ys * (jnp.nan if len(xs) == {length} else 1)"), "--quick", "--json"
-    )
-    parity = strict_json(done.out)["skills"]["parity"]
-    assert done.status == 1 and "diverged at every learning rate" in done.err + parity["words"]
-    assert parity["score"] is parity["rank"] is None and "0.001" in parity["rates"]
+def test_outputs_that_are_not_finite_on_long_inputs_score_0(cli, small_suite, unchecked, undrawn):
+    layer = write_layer("ys * (jnp.nan if len(xs) == 24 else 1)")
+    parity = zoo.rank(layer, quick=True, skills=["parity"], workers=1)["skills"]["parity"]
+    assert (parity["score"], parity["lr"], parity["diverged"]) == (0, 0.01, 1)
 
 
 @pytest.mark.slow
-def test_a_look_ahead_that_the_check_missed_leaves_no_card(cli, tiny_suite, monkeypatch):
-    monkeypatch.setattr(Candidate, "check", lambda _: None)
-    with pytest.raises(zoo.errors.RunError, match=r"there is no card.*not causal"):
-        zoo.rank(write_layer("ys + jnp.roll(xs, -1, 0)"), quick=True, out="out", workers=1)
+def test_a_look_ahead_that_the_check_missed_leaves_no_card(cli, small_suite, unchecked):
+    layer = write_layer("ys + jnp.roll(xs, -1, 0)")
+    with pytest.raises(zoo.errors.RunError, match=r"there is no result.*not causal"):
+        zoo.rank(layer, quick=True, skills=["parity"], out="out", workers=1)
     assert not Path("out/card.json").exists()

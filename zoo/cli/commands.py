@@ -13,6 +13,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command()(ranking.rank)
+app.command()(ranking.compare)
 app.command()(runs.train)
 app.command()(runs.resume)
 app.command("eval")(runs.evaluate)

@@ -1,120 +1,104 @@
-"""`python -m zoo.ranking [LABEL...]`, in a clone: make baselines' rows, and redraw their page."""
+"""In a clone: train what the baselines' rows lack, and redraw the leaderboard."""
 
 import argparse
 import platform
 import shlex
+from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
-from statistics import mean
 
-from zoo._validation import dump
 from zoo.experiments.sweeping import Sweeper
-from zoo.ranking import leaderboard, suite
-from zoo.ranking.candidate import Candidate, SpeedTest
-from zoo.ranking.leaderboard import Row, mark_if_stale
-from zoo.ranking.results import SkillResult, count_solved
-from zoo.ranking.training import train_suite
-from zoo.report.style import save
-from zoo.report.tables import Table
-from zoo.runs.directory import slug
-from zoo.runs.files import to_json, write_atomically
+from zoo.ranking import leaderboard, page, suite
+from zoo.ranking.candidate import Candidate
+from zoo.ranking.leaderboard import Row
+from zoo.ranking.skill import Skill
+from zoo.ranking.training import Trial, drive
+from zoo.report.style import render, save
+from zoo.runs.files import write_atomically, write_outputs
 from zoo.training import compile_cache
-from zoo.training.devices import select_devices
-
-_START, _END = "<!-- drawn from the data -->\n", "<!-- end -->\n"
+from zoo.training.devices import cores, select_devices
 
 
-def make_row(label: str, runs: Path, workers: int | None) -> Row:
-    """Train one baseline. The whole suite reuses the runs of the quick one."""
-    name, options = leaderboard.baseline_layers()[label]
-    candidate, device = Candidate.matched(name, options), select_devices("auto")[0]
+def make_rows(labels: Sequence[str], runs: Path, workers: int | None = None) -> None:
+    """Train the skills that these rows lack, and all of a row whose layer has changed.
+
+    A row is saved each time that one of its skills ends.
+    """
+    rows = {row.label: row for row in leaderboard.read_rows()}
+
+    def trials() -> Iterator[tuple[tuple[str, Skill], Trial]]:
+        for label in labels:
+            candidate = Candidate.matched(*leaderboard.baseline_layers()[label])
+            if label not in rows or not rows[label].is_of(candidate):
+                rows[label] = _empty_row(label, candidate)
+            for skill in suite.SKILLS:
+                if skill.name not in rows[label].skills:
+                    yield (label, skill), Trial(candidate, skill, range(suite.SEEDS))
+
     with closing(Sweeper(runs, workers=workers)) as sweeper:
-        quick = train_suite(candidate, sweeper, quick=True)
-        whole = train_suite(candidate, sweeper, quick=False)
+        # A trial may have a single run under way, so each worker needs one to itself.
+        for (label, skill), result in drive(sweeper, trials(), (workers or len(cores())) + 1):
+            rows[label] = replace(
+                rows[label],
+                skills=rows[label].skills | {skill.name: result},
+                protocols=rows[label].protocols | {skill.name: leaderboard.protocol(skill)},
+            )
+            rows[label].write()
+            print(f"{label}, {skill.name}: {result.in_words(skill.curve)}", flush=True)
+
+
+def _empty_row(label: str, candidate: Candidate) -> Row:
+    device = select_devices("auto")[0]
     return Row(
         label=label,
-        size=candidate.size,
-        speed=SpeedTest(candidate, device).relative_speed(),
-        whole={skill: runs.result() for skill, runs in whole.items()},
-        quick={skill: runs.result() for skill, runs in quick.items()},
         suite=suite.VERSION,
-        made={
-            "command": shlex.join(["python", "-m", "zoo.ranking", label]),
-            "on": f"{platform.machine()} {device.device_kind}, JAX {metadata.version('jax')}",
-        },
+        command=shlex.join(["python", "-m", "zoo.ranking", label]),
+        machine=f"{platform.machine()} {device.device_kind}, JAX {metadata.version('jax')}",
+        size=candidate.size,
+        protocols={},
+        skills={},
+        fingerprint=leaderboard.fingerprint_of(candidate),
     )
 
 
-def redraw(page: str, rows: list[Row]) -> str:
-    """The Markdown page, with the tables of these rows between its two marks."""
-    rows = leaderboard.by_total_score(rows, quick=False)
-    stale = "".join(f"- `{label}`: {reason}.\n" for label, reason in leaderboard.STALE.items())
-    parts = [
-        page.partition(_START)[0] + _START,
-        f"These rows are stale, since their layer has changed:\n\n{stale}",
-        _skills_table(rows).markdown(),
-        _difficulties_table(rows).markdown(),
-        f"Made on {'; '.join(sorted({row.made['on'] for row in rows}))}.\n",
-        "![Each layer's seeds, score and spread in each skill](figures/leaderboard.png)\n",
-        _END + page.partition(_END)[2],
-    ]
-    return "\n".join(parts)
-
-
-def _marked(score: float, result: SkillResult, improving: bool) -> str:
-    return f"{score:.2f}{'↑' if improving else ''}{'!' if result.at_edge else ''}"
-
-
-def _skills_table(rows: list[Row]) -> Table:
-    skills, lines = [skill.name for skill in suite.SKILLS], []
-    for row in rows:
-        cells = [mark_if_stale(row.label)]
-        for skill in skills:
-            result = row.whole[skill]
-            score = _marked(result.score, result, bool(result.improving))
-            spread = "–".join(f"{end:.2f}" for end in result.spread or ())
-            rank = result.rank(leaderboard.results_in(rows, skill, quick=False))
-            cells.append(f"{score} ({spread}) #{rank}")
-        cells += [f"{x:,}" for x in (row.size.width, row.size.parameters, row.size.state_size)]
-        lines.append([*cells, f"{row.speed:g}"])
-    columns = ["layer", *skills, "width", "parameters", "state", "speed"]
-    return Table("Each skill's score, its spread, and the layer's rank.", columns, lines)
-
-
-def _difficulties_table(rows: list[Row]) -> Table:
-    def cell(result: SkillResult, label: str) -> str:
-        score = _marked(mean(result.scores[label]), result, label in result.improving)
-        solved = count_solved(result.scores[label])
-        return f"{score} ({solved})" if solved else score
-
-    pairs = [(s.name, label) for s in suite.SKILLS for label in s.difficulties(quick=False)]
-    lines = [
-        [mark_if_stale(row.label), *(cell(row.whole[skill], label) for skill, label in pairs)]
-        for row in rows
-    ]
-    columns = ["layer", *(f"{skill}, {label}" for skill, label in pairs)]
-    return Table("The mean score at each difficulty, and how many seeds solve it.", columns, lines)
+def redraw(docs: Path, paper: Path | None = None) -> None:
+    """Draw the manual's tables and figures from the rows, and any for a paper."""
+    rows = leaderboard.read_rows()
+    drawn = {
+        "ranking.md": page.skills_markdown(),
+        "leaderboard.md": page.leaderboard_markdown(rows),
+    }
+    for name, text in drawn.items():
+        write_atomically(docs / name, page.with_drawn((docs / name).read_text("utf-8"), text))
+    figures = {f"leaderboard-{name}": x for name, x in page.leaderboard_figures(rows).items()}
+    for file in docs.glob("figures/leaderboard-*.png"):
+        file.unlink()
+    for name, figure in figures.items():
+        save(figure, docs / "figures" / f"{name}.png")
+    if paper:
+        pdfs = {f"{name}.pdf": render(figure, "pdf") for name, figure in figures.items()}
+        write_outputs(paper, {"leaderboard.tex": page.leaderboard_latex(rows), **pdfs})
 
 
 def main() -> None:
     labels = list(leaderboard.baseline_layers())
     parser = argparse.ArgumentParser("python -m zoo.ranking", description=__doc__)
-    parser.add_argument("labels", nargs="*", metavar="LABEL", help="by default, the missing rows")
+    parser.add_argument("labels", nargs="*", metavar="LABEL", help="the rows; by default, all")
     parser.add_argument("--runs", type=Path, default=Path("runs/baselines"))
     parser.add_argument("--workers", type=int)
-    given = parser.parse_args()
+    parser.add_argument("--draw", action="store_true", help="train nothing")
+    parser.add_argument("--paper", type=Path, help="a folder for LaTeX tables and PDF figures")
+    given, docs = parser.parse_args(), Path("docs")
     if unknown := set(given.labels) - set(labels):
         parser.error(f"unknown row '{min(unknown)}'. Choose from: {', '.join(labels)}.")
-    compile_cache.use_cache()  # For the workers, which share what they compile.
-    present = {row.label for row in leaderboard.read_rows()}
-    for label in given.labels or [label for label in labels if label not in present]:
-        print(label, flush=True)
-        row = make_row(label, given.runs / slug(label), given.workers)
-        write_atomically(leaderboard.FOLDER / f"{slug(label)}.json", to_json(dump(row)) + "\n")
-    page, rows = Path("docs/leaderboard.md"), leaderboard.read_rows()
-    write_atomically(page, redraw(page.read_text(encoding="utf-8"), rows))
-    save(leaderboard.scores_figure(rows, quick=False), Path("docs/figures/leaderboard.png"))
+    if not (docs / "leaderboard.md").is_file():
+        parser.error("there is no docs/leaderboard.md here. Run this in the root of a clone.")
+    if not given.draw:
+        compile_cache.use_cache()  # For the workers, which share what they compile.
+        make_rows(list(dict.fromkeys(given.labels)) or labels, given.runs, given.workers)
+    redraw(docs, given.paper)
 
 
 if __name__ == "__main__":

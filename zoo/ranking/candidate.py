@@ -1,14 +1,11 @@
-"""The layer to be ranked: put in the suite's backbone, matched in size, checked and timed."""
+"""A layer to be trained on skills: put in the suite's backbone, matched in size, and checked."""
 
-import statistics
-import timeit
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import shlex
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import equinox as eqx
-import jax
-import numpy as np
 
 from zoo.errors import ZooError
 from zoo.experiments.matching import matching_width
@@ -16,15 +13,9 @@ from zoo.model import SequenceModel, parameter_count, state_size
 from zoo.ranking import suite
 from zoo.registry.options import option_key
 from zoo.registry.pattern import Pattern
-from zoo.testing import LENGTHS, failures, run_checks
-from zoo.training.compiling import run_throughout
+from zoo.testing import failures, run_checks
 from zoo.training.job import Job
 from zoo.training.planning import plan
-
-MEASURED_LENGTH = 64
-"""The length at which the speed and the state's size are measured, since a cache grows."""
-
-SPEED_BASELINE = "attention"
 
 
 @dataclass(frozen=True)
@@ -33,105 +24,156 @@ class Size:
 
     layers: int
     width: int
+    mlp_ratio: int
     parameters: int
     state_size: int
+    """After `suite.STATE_LENGTH` tokens."""
+    state_grows: bool
+
+    @classmethod
+    def of(cls, job: Job) -> "Size":
+        model, options = job.model_outline, job.model_options
+        return cls(
+            layers=options["layers"],
+            width=options["hidden_size"],
+            mlp_ratio=options["mlp_ratio"],
+            parameters=_inner_parameters(model),
+            state_size=_state(model),
+            state_grows=state_size(model, suite.STATE_LENGTH + 1) > _state(model),
+        )
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A layer or pattern as the user gave it and as text, its options, and its matched size."""
+    """A layer or pattern as the user gave it, their options, and its matched size."""
 
     layer: Any
-    name: str
     options: Mapping[str, Any]
     size: Size
 
     @classmethod
-    def matched(cls, layer: Any, options: Mapping[str, Any]) -> "Candidate":
-        """The layer at the width that brings it nearest to the suite's parameter count."""
-        fixed = {"hidden_size", "layers", *suite.BACKBONE} & set(map(option_key, options))
-        if fixed:
+    def matched(
+        cls, layer: Any, options: Mapping[str, Any], parameters: int | None = None
+    ) -> "Candidate":
+        """The layer at the width that brings it nearest to this parameter count, or the suite's."""
+        parameters = parameters or suite.PARAMETERS
+        refuse_options(options, ["hidden_size"], "which is chosen to match the size")
+        job = _job(layer, _in_backbone(layer, options))
+        width = matching_width(job, parameters, _inner_parameters)
+        size = Size.of(job.with_model_options({"hidden_size": width}))
+        if not _is_near(size.parameters, parameters):
             raise ZooError(
-                f"the suite sets {min(fixed)}, which is the same for every layer. "
-                f"For an option of your layer with that name, write LAYER.{min(fixed)}."
+                f"{Pattern.of(layer)} cannot be matched in size: it comes nearest to "
+                f"{parameters:,} parameters at width {width}, with {size.parameters:,}, and must "
+                f"be within {suite.TOLERANCE:.0%}. Make its sizes depend on the width, or change "
+                "them with its options."
             )
-        pattern = Pattern.of(layer)
-        depth = max(suite.DEPTH, len(pattern.layers))
-        job = _job(layer, _with_backbone(layer, options, layers=depth))
-        width = matching_width(job, suite.PARAMETERS, _inner_parameters)
-        model = job.with_model_options({"hidden_size": width}).model_outline
-        size = Size(depth, width, _inner_parameters(model), state_size(model, MEASURED_LENGTH))
-        if abs(size.parameters / suite.PARAMETERS - 1) > suite.PARAMETER_TOLERANCE:
+        return cls(layer, dict(options), size)
+
+    def with_state(self, target: int, parameters: int) -> "Candidate":
+        """Narrowed until its state has this size, with an MLP that makes up the parameters."""
+        job = self.job()
+        job = job.with_model_options({"hidden_size": matching_width(job, target, _state)})
+        one, two = (
+            _inner_parameters(job.with_model_options({"mlp_ratio": ratio}).model_outline)
+            for ratio in (1, 2)
+        )
+        ratio = max(0, 1 + round((parameters - one) / (two - one)))
+        size = Size.of(job.with_model_options({"mlp_ratio": ratio}))
+        if not (_is_near(size.state_size, target) and _is_near(size.parameters, parameters)):
             raise ZooError(
-                f"{pattern} cannot be matched in size: it comes nearest to {suite.PARAMETERS:,} "
-                f"parameters at width {width}, with {size.parameters:,}, and must be within "
-                f"{suite.PARAMETER_TOLERANCE:.0%}. Make its sizes depend on the width, or change "
-                "them with -m."
+                f"{self.label} cannot be matched to a state of {target:,} values and "
+                f"{parameters:,} parameters: at width {size.width} it has {size.state_size:,} and "
+                f"{size.parameters:,}, and both must be within {suite.TOLERANCE:.0%}. Change its "
+                "state with one of its own options."
             )
-        return cls(layer, str(pattern), dict(options), size)
+        return replace(self, size=size)
+
+    @property
+    def name(self) -> str:
+        return str(Pattern.of(self.layer))
+
+    @property
+    def label(self) -> str:
+        """The name and the options, as `zoo compare` takes them."""
+        return " ".join([self.name, *(_quoted(pair) for pair in spelled(self.options))])
+
+    @property
+    def short_label(self) -> str:
+        """The label without any paths, for a figure."""
+        names = "+".join(layer.short_name for layer in Pattern.of(self.layer).layers)
+        return " ".join([names, *spelled(self.options)])
 
     @property
     def model_options(self) -> dict[str, Any]:
-        size = self.size
-        return _with_backbone(self.layer, self.options, layers=size.layers, hidden_size=size.width)
+        sizes = {"hidden_size": self.size.width, "mlp_ratio": self.size.mlp_ratio}
+        options = _in_backbone(self.layer, self.options)
+        return {k: v for k, v in options.items() if option_key(k) not in sizes} | sizes
 
     def job(self) -> Job:
-        """Its model on the suite's first task."""
+        """Its model on `suite.PROBE`."""
         return _job(self.layer, self.model_options)
 
-    def check(self) -> None:
-        """Run `zoo check` on each of its layers, at its width and at every length of the suite."""
-        lengths = {*LENGTHS, *suite.lengths()}
+    def job_on(self, task: Any, options: Mapping[str, Any], settings: Mapping[str, Any]) -> Job:
+        """Its model on another task, with these training settings."""
+        model = {"layer": self.layer, "model_options": self.model_options}
+        return plan(None, task, task_options=options, **model, **{"recipe": "general", **settings})
+
+    def check(self, lengths: Iterable[int]) -> None:
+        """Run `zoo check` on each of its layers, at its width and at these lengths."""
         options = self.job().model_options
         pattern = options["pattern"]
         for label, layer in dict(zip(pattern.labels, pattern.layers, strict=True)).items():
             own = {name: options[f"{label}.{name}"] for name in layer.options}
             if lines := failures(run_checks(layer, own, (self.size.width,), lengths)):
-                raise ZooError(f"{layer} fails zoo check, so it is not ranked:\n{lines}")
+                raise ZooError(f"{layer} fails zoo check, so it is not trained:\n{lines}")
 
 
-def _with_backbone(layer: Any, options: Mapping[str, Any], **sizes: int) -> dict[str, Any]:
-    """Add the backbone's options. A layer's option of the same name keeps its own value."""
-    pattern, backbone = Pattern.of(layer), suite.BACKBONE | sizes
-    shared = {name for own in backbone for name in pattern.targets(own)}
-    shared -= {name for given in options for name in pattern.targets(given)}
-    return {name: pattern.options()[name].default for name in shared} | {**options, **backbone}
+def spelled(options: Mapping[str, Any]) -> list[str]:
+    """Each option as it is typed: `negative=true`."""
+    return [f"{k}={str(v).lower() if isinstance(v, bool) else v}" for k, v in options.items()]
+
+
+def refuse_options(options: Mapping[str, Any], fixed: Iterable[str], reason: str) -> None:
+    """Refuse these options of the backbone."""
+    if given := set(fixed) & set(map(option_key, options)):
+        raise ZooError(
+            f"the suite sets {min(given)}, {reason}. "
+            f"For an option of your layer with that name, write LAYER.{min(given)}."
+        )
+
+
+def _quoted(pair: str) -> str:
+    name, _, value = pair.partition("=")
+    return f"{name}={shlex.quote(value)}"
+
+
+def _in_backbone(layer: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Add the backbone's options that are not given. A layer's of the same name keeps its value."""
+    pattern = Pattern.of(layer)
+    backbone = suite.BACKBONE | {"layers": max(suite.DEPTH, len(pattern.layers))}
+    given = set(map(option_key, options))
+    shared = {name for own in (*backbone, "hidden_size") for name in pattern.targets(own)}
+    shared -= {name for own in options for name in pattern.targets(own)}
+    defaults = {name: pattern.options()[name].default for name in shared}
+    return defaults | {k: v for k, v in backbone.items() if k not in given} | dict(options)
 
 
 def _job(layer: Any, options: Mapping[str, Any]) -> Job:
-    task = suite.SKILLS[0].tasks[0]
-    return plan(None, task.name, layer=layer, model_options=options, task_options=task.options)
+    probe = suite.PROBE
+    return plan(None, probe.task, layer=layer, model_options=options, task_options=probe.options)
 
 
 def _inner_parameters(model: SequenceModel) -> int:
-    return parameter_count(eqx.tree_at(lambda m: (m.embedding, m.readout), model, (None, None)))
+    without = eqx.tree_at(
+        lambda m: (m.embedding, m.readout), model, (None, None), is_leaf=lambda x: x is None
+    )
+    return parameter_count(without)
 
 
-class SpeedTest:
-    """Forward and backward passes, compiled now so that they can be timed on an idle machine."""
-
-    def __init__(self, candidate: Candidate, device: Any) -> None:
-        baseline = Candidate.matched(SPEED_BASELINE, {})
-        self.timers = [_timer(each.job(), device) for each in (candidate, baseline)]
-
-    def relative_speed(self) -> float:
-        """The baseline's median time over the candidate's. The two take turns."""
-        turns = [[timer() for timer in self.timers] for _ in range(25)]
-        candidate, baseline = map(statistics.median, zip(*turns, strict=True))
-        return float(f"{baseline / candidate:.2g}")
+def _state(model: SequenceModel) -> int:
+    return state_size(model, suite.STATE_LENGTH)
 
 
-def _timer(job: Job, device: Any) -> Callable[[], float]:
-    task = job.task_outline
-    with job.jax_context(device):
-        model = job.build_model(0, task)
-    ids = np.random.default_rng(0).integers(task.in_size, size=(32, MEASURED_LENGTH), dtype="int32")
-    gradient = eqx.filter_grad(lambda model, ids: jax.vmap(model)(ids).mean())
-    gradient = run_throughout(gradient, device.platform, small=False)
-
-    def seconds() -> float:
-        with job.jax_context(device):
-            return timeit.timeit(lambda: jax.block_until_ready(gradient(model, ids)), number=1)
-
-    seconds()  # The first call compiles.
-    return seconds
+def _is_near(size: int, target: int) -> bool:
+    return abs(size / target - 1) <= suite.TOLERANCE

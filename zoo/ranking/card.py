@@ -1,106 +1,206 @@
-"""A card as people read it: a heading, a table, and a page with figures."""
+"""A card: a layer's results beside the baselines', as JSON and as people read them."""
 
-from collections.abc import Mapping
-from statistics import mean
+import math
+from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
-import numpy as np
-from matplotlib.figure import Figure
-
 from zoo.ranking import suite
-from zoo.ranking.candidate import MEASURED_LENGTH, SPEED_BASELINE
-from zoo.ranking.leaderboard import CANDIDATE_COLOUR, Row, scores_figure
-from zoo.ranking.results import SkillResult
-from zoo.ranking.training import Finding, SkillRuns
-from zoo.report.style import GREY, new_figure, render
+from zoo.ranking.document import Section, Summary, figure_name
+from zoo.ranking.figures import Named, curve_figure, seeds_figure, state_figure
+from zoo.ranking.leaderboard import Row, frontier, results_in
+from zoo.ranking.results import SkillResult, caveats, with_margin
+from zoo.ranking.significance import RESOLUTION, Seeds, Verdict, differences, interval_of_mean
+from zoo.ranking.skill import Skill
+from zoo.ranking.training import EIGENVALUES
 from zoo.report.tables import Table
-from zoo.report.writing import encode, template
+
+SCALE = "A score is 0 for a trivial predictor and 1 at best."
+
+FIGURES = (
+    "Each skill has two figures. The first has each layer's mean curve, with the range of its "
+    "seeds, and the other baselines in grey. The second has each score against the size of the "
+    "state, with the frontier of the baselines."
+)
+
+SEEDS_FIGURE = "Each seed's score (ticks), their mean (dot) and its 95% interval (bar)."
+
+_FRONTIER = "The frontier is the best baseline whose state is no larger."
+
+_WHOLE = (
+    f"{SCALE} It is the mean of {{seeds}} seeds, ± half its 95% interval. Tied baselines do not "
+    f"differ from it by more than {RESOLUTION} and by Welch's t-test at 5%, with Holm's correction "
+    "over the baselines of that skill."
+)
+
+_QUICK = (
+    f"{SCALE} It is one seed's, at a learning rate that was not searched for, so it is a first "
+    "look and no test. A baseline is above or below if all its seeds are, and otherwise level."
+)
 
 
-def heading(card: Mapping[str, Any]) -> str:
-    """The lines under the layer's name, from the card's JSON."""
-    seeds = "one seed at the easiest difficulty" if card["quick"] else f"{suite.SEEDS} seeds"
-    return (
-        f"Suite {card['suite']}, {seeds}. {card['layers']} layers of width {card['width']}, with "
-        f"{card['parameters']:,} parameters and a state of {card['state_size']:,} values after "
-        f"{MEASURED_LENGTH} tokens. It trains {card['speed']:g} times as fast as "
-        f"{SPEED_BASELINE} here."
-    )
-
-
-def summary(card: Mapping[str, Any]) -> Table:
-    """A row for each skill, from the card's JSON."""
-    columns = ["skill", "score", "spread", "rank", "learning rate", "by difficulty"]
-    if card["quick"]:
-        columns.remove("spread")
-    rows = []
-    for name, skill in card["skills"].items():
-        cells = {"skill": name, "score": "diverged"}
-        if skill["score"] is not None:
-            rank = f"{skill['rank']} of {skill['of']}"
-            if skill["ties"]:
-                rank += f", tied with {len(skill['ties'])}"
-            means = (f"{label}: {mean(scores):.2f}" for label, scores in skill["grades"].items())
-            cells |= {
-                "score": f"{skill['score']:.2f}",
-                "spread": " to ".join(f"{end:.2f}" for end in skill["spread"] or ()),
-                "rank": rank if skill["of"] > 1 else "–",
-                "learning rate": f"{skill['lr']:g}",
-                "by difficulty": ", ".join(means),
-            }
-        rows.append([cells.get(column, "") for column in columns])
-    return Table("", columns, rows)
-
-
-def page(
-    card: Mapping[str, Any],
-    skills: Mapping[str, SkillRuns],
-    findings: Mapping[str, Finding],
-    baselines: list[Row],
-) -> str:
-    """The card as HTML that needs no other file."""
-    results = {name: runs.result() for name, runs in skills.items()}
-    figures = {
-        "Scores": scores_figure(baselines, quick=card["quick"], candidate=(card["label"], results)),
-        "Length generalisation": _positions_figure(skills),
-        "Learning rates": _search_figure(results),
+def skill_to_json(
+    skill: Skill, result: SkillResult, baselines: Mapping[str, SkillResult]
+) -> dict[str, Any]:
+    """docs/ranking.md defines each key."""
+    curve, loads = skill.curve, list(skill.curve.points)
+    seeds, score, capacity = result.scores(curve), result.score(curve), result.capacity(curve)
+    others = {label: baseline.scores(curve) for label, baseline in baselines.items()}
+    verdicts = dict(zip(others, _verdicts(seeds, list(others.values())), strict=True))
+    interval, rival = interval_of_mean(seeds), _rival(skill, result, baselines)
+    standing = {
+        "score": score,
+        "interval": interval and list(interval),
+        "rank": 1 + sum(round(fmean(x), 2) > round(score, 2) for x in others.values()),
+        "above": [label for label in others if verdicts[label] == "worse"],
+        "ties": [label for label in others if verdicts[label] == "unclear"],
+        "below": [label for label in others if verdicts[label] == "better"],
+        "capacity": capacity if math.isfinite(capacity) else None,
+        "words": result.capacity_in_phrase(curve),
     }
-    return template("ranking/card.html").render(
-        title=card["label"],
-        card=card,
-        heading=heading(card),
-        table=summary(card),
-        descriptions={skill.name: skill.description for skill in suite.SKILLS},
-        figures={name: render(figure) for name, figure in figures.items()},
-        findings=findings,
-        encode=encode,
+    return {
+        **(dict.fromkeys(standing) if result.lr is None else standing),
+        "of": len(baselines) + 1,
+        "seeds": seeds,
+        "frontier": rival and {"label": rival, "score": baselines[rival].score(curve)},
+        "loads": loads,
+        "curves": [seed and seed.curve for seed in result.seeds],
+        "state_size": result.state_size,
+        "steps": skill.steps,
+        "batch_size": skill.batch_size,
+        "steps_per_second": result.steps_per_second,
+        "lr": result.lr,
+        "validation_losses": {f"{lr:g}": loss for lr, loss in result.search.items()},
+        "at_edge": result.at_edge(skill),
+        "diverged": result.diverged,
+        "caveats": caveats(skill, result),
+        "algorithm": result.findings.get(skill.analysis or ""),
+    }
+
+
+def _verdicts(own: Seeds, others: Sequence[Seeds]) -> list[Verdict]:
+    """A single seed allows no test. It is only placed among each baseline's seeds."""
+    if len(own) > 1:
+        return [x.verdict for x in differences([(own, other) for other in others])]
+
+    def place(other: Seeds) -> Verdict:
+        if own[0] > max(other) + RESOLUTION:
+            return "better"
+        return "worse" if own[0] < min(other) - RESOLUTION else "unclear"
+
+    return [place(other) for other in others]
+
+
+def _rival(skill: Skill, result: SkillResult, baselines: Mapping[str, SkillResult]) -> str | None:
+    """The best baseline whose state is no larger."""
+    best = frontier(baselines, skill.curve)
+    return next((x for x in reversed(best) if best[x].state_size <= result.state_size), None)
+
+
+def eigenvalues_to_json(results: Mapping[Skill, SkillResult]) -> dict[str, Any] | None:
+    """`None` unless the skill that gives them was trained."""
+    for skill, result in results.items():
+        if words := result.findings.get(EIGENVALUES):
+            return {"skill": skill.name, "words": words, **(result.eigenvalues or {})}
+    return None
+
+
+def state_in_words(size: Mapping[str, Any]) -> str:
+    if size["state_grows"]:
+        return f"grows with the input: {size['state_size']:,} values at {suite.STATE_LENGTH} tokens"
+    return f"{size['state_size']:,} values"
+
+
+def budget_in_words(optimizer: str, skills: Sequence[Mapping[str, Any]]) -> str:
+    def span(key: str) -> str:
+        least, most = min(x[key] for x in skills), max(x[key] for x in skills)
+        return f"{least:,}" if least == most else f"{least:,} to {most:,}"
+
+    return f"Trained with {optimizer} for {span('steps')} steps of {span('batch_size')} sequences."
+
+
+def summary(card: Mapping[str, Any]) -> Summary:
+    """From the card's JSON."""
+    skills = card["skills"]
+    heading = (
+        f"Suite {card['suite']}. {card['layers']} layers of width {card['width']}, with "
+        f"{card['parameters']:,} parameters. State: {state_in_words(card)}. "
+        f"{budget_in_words(card['optimizer'], list(skills.values()))}"
     )
+    seeds = max(len(skill["seeds"]) for skill in skills.values())
+    method = _QUICK if card["quick"] else _WHOLE.format(seeds=seeds)
+    rank = "above, level, below" if card["quick"] else "rank"
+    columns = ["skill", "score", "capacity", rank, "frontier", "lr"]
+    rows = [[name, *_cells(skill, card["quick"])] for name, skill in skills.items()]
+    notes = []
+    for name, skill in skills.items():
+        if sentences := [*skill["caveats"], *filter(None, [skill["algorithm"]])]:
+            notes.append(f"{name}: {' '.join(sentences)}")
+    if eigenvalues := card["eigenvalues"]:
+        notes.append(
+            f"Eigenvalues, after training on {eigenvalues['skill']}: {eigenvalues['words']}"
+        )
+    table = Table(f"{method} {_FRONTIER}", columns, rows)
+    return Summary(card["label"], heading, [table], [x["command"] for x in skills.values()], notes)
 
 
-def _positions_figure(skills: Mapping[str, SkillRuns]) -> Figure:
-    title = "Each seed's score by position. The training length is shaded."
-    shown = [skill for skill in suite.SKILLS if skill.tasks[0].extrapolates]
-    figure, panels = new_figure(title, 1, len(shown), (5.75, 2.9))
-    for panel, skill in zip(panels, shown, strict=True):
-        panel.axvspan(0, skill.tasks[0].length, color="0.9")
-        for seed in skills[skill.name].final(skill.tasks[0]):
-            positions = range(1, len(seed.by_position) + 1)
-            panel.plot(positions, seed.by_position, color=CANDIDATE_COLOUR, alpha=0.6, lw=1)
-        panel.set(title=skill.name, xlabel="position", ylabel="score")
-        panel.set(xmargin=0, ylim=(-0.25, 1.05))
-    return figure
+def _cells(skill: Mapping[str, Any], quick: bool) -> list[str]:
+    if skill["score"] is None:
+        return ["diverged", "–", "–", "–", "–"]
+    if skill["of"] == 1:
+        rank = "–"
+    elif quick:
+        rank = ", ".join(str(len(skill[key])) for key in ("above", "ties", "below"))
+    else:
+        rank = f"{skill['rank']} of {skill['of']}"
+        if skill["ties"]:
+            rank += f", tied with {len(skill['ties'])}"
+    rival = skill["frontier"]
+    best = f"{rival['score']:.2f} {rival['label']}" if rival else "–"
+    return [with_margin(skill["seeds"]), skill["words"], rank, best, f"{skill['lr']:g}"]
 
 
-def _search_figure(results: Mapping[str, SkillResult]) -> Figure:
-    title = "The dotted line is the chosen learning rate. At a cross, every run diverged."
-    figure, panels = new_figure(title, 1, len(results), (2.3, 2.5))
-    limits = (suite.LEARNING_RATES[0] / 1.5, suite.LEARNING_RATES[-1] * 1.5)
-    for panel, (name, result) in zip(panels, results.items(), strict=True):
-        lrs, scores = np.array(list(result.validation.items()), float).T  # None becomes NaN.
-        panel.plot(lrs, scores, "o-", color=CANDIDATE_COLOUR, markersize=4)
-        panel.plot(lrs, np.where(np.isnan(scores), 0, np.nan), "x", color=GREY)
-        panel.axvline(result.lr, color=GREY, linestyle=":", linewidth=1)
-        panel.set(title=name, xlabel="learning rate")
-        panel.set(xscale="log", xlim=limits, ylim=(-0.05, 1.05))
-    panels[0].set_ylabel("validation score")
-    return figure
+def sections(
+    card: Mapping[str, Any], label: str, results: Mapping[Skill, SkillResult], rows: Sequence[Row]
+) -> list[Section]:
+    """The page after its summary. `label` names the layer in the figures."""
+    panels = {
+        skill.name: [x.scores(skill.curve), *row_scores(rows, skill)]
+        for skill, x in results.items()
+    }
+    seeds = seeds_figure([label, *(row.label for row in rows)], panels, own=1)
+    found = [Section("Seeds", [f"{SEEDS_FIGURE} {FIGURES}"], {"seeds": seeds})]
+    for skill, result in results.items():
+        baselines, own = results_in(rows, skill), Named(label, result)
+        rivals = dict.fromkeys([*list(baselines)[:1], _rival(skill, result, baselines)])
+        named = [own, *(Named(x, baselines[x]) for x in rivals if x)]
+        figures = {
+            figure_name(skill, "curve"): curve_figure(skill, named, list(baselines.values())),
+            figure_name(skill, "state"): state_figure(skill, [own], baselines),
+        }
+        paragraphs = _paragraphs(skill, card["skills"][skill.name], card["quick"])
+        found.append(Section(skill.name, paragraphs, figures, result.figures))
+    return found
+
+
+def row_scores(rows: Sequence[Row], skill: Skill) -> list[list[float]]:
+    """Each row's seeds, which are none if it lacks the skill."""
+    results = (row.skills.get(skill.name) for row in rows)
+    return [result.scores(skill.curve) if result else [] for result in results]
+
+
+def _paragraphs(skill: Skill, content: Mapping[str, Any], quick: bool) -> list[str]:
+    training = f"{skill.steps:,} steps of {skill.batch_size} sequences"
+    if speed := content["steps_per_second"]:
+        training += f", at {speed:,.0f} steps a second"
+    tried = ", ".join(
+        f"{lr}: {'diverged' if loss is None else f'{loss:.3g}'}"
+        for lr, loss in content["validation_losses"].items()
+    )
+    paragraphs = [
+        f"The task: {skill.description}. {training}. Validation loss by learning rate: {tried}."
+    ]
+    for key, words in (("above", "Above it"), ("ties", "Level" if quick else "Tied")):
+        if content[key]:
+            paragraphs.append(f"{words}: {', '.join(content[key])}.")
+    return paragraphs

@@ -1,22 +1,32 @@
-"""The baseline layers, their results as they ship in `baselines/`, and the figure of those."""
+"""The baseline layers, and their results as they ship in `baselines/`: a row for each layer."""
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from matplotlib.figure import Figure
+import jax
+import numpy as np
 
-from zoo._validation import parse, validated
+from zoo._validation import dump, parse, validated
+from zoo.config import digest
+from zoo.errors import ZooError
 from zoo.ranking import suite
-from zoo.ranking.candidate import Size
+from zoo.ranking.candidate import Candidate, Size, spelled
 from zoo.ranking.results import SkillResult
+from zoo.ranking.skill import Curve, Skill
 from zoo.registry import LAYERS, OURS
-from zoo.report.style import COLOURS, GREY, literal, new_figure
+from zoo.registry.pattern import Pattern
+from zoo.runs.directory import slug
+from zoo.runs.files import to_json, write_atomically
+from zoo.task import Task
+from zoo.training.fingerprint import fingerprint, map_weights, verify
 
 FOLDER = Path(__file__).with_name("baselines")
 
-CANDIDATE_COLOUR = COLOURS[1]
+_NOISE = 0.02
 
 _VARIANTS: tuple[tuple[str, dict[str, Any]], ...] = (
     ("deltanet", {"negative": True}),
@@ -26,37 +36,67 @@ _VARIANTS: tuple[tuple[str, dict[str, Any]], ...] = (
     ("gated-deltanet+attention", {}),
 )
 
-STALE = {
-    "gla": "it was trained with `conv_size=0`",
-    "linear-mha": "it was trained with `conv_size=0`",
-    "lru": "it was trained with `max_phase=6.28`",
-    "mlstm": "it was trained with `multiple_of=1`",
-    "slstm": "it was trained with another forget bias, under which its regression is far worse",
-}
-"""The rows whose layer has changed since they were made, and how."""
-
 
 @validated(kw_only=True)
 class Row:
-    """One baseline's results by skill, on the whole suite and on the quick one."""
+    """One baseline's results. It may lack some skills."""
 
     label: str
-    size: Size
-    speed: float
-    whole: dict[str, SkillResult]
-    quick: dict[str, SkillResult]
     suite: int
-    made: dict[str, str]
-    """The `command` that makes the row, and the machine that it ran `on`."""
+    command: str
+    machine: str
+    size: Size
+    protocols: dict[str, str]
+    """Each skill's `protocol` when it was trained."""
+    skills: dict[str, SkillResult]
+    fingerprint: dict[str, Any]
+    """A few outputs of the untrained layer, and how far another machine may move them."""
+
+    def write(self) -> None:
+        write_atomically(FOLDER / f"{slug(self.label)}.json", to_json(dump(self)) + "\n")
+
+    def is_of(self, candidate: Candidate) -> bool:
+        """Whether the layer still has the size and the outputs that it had when it was trained."""
+        try:
+            verify(_probed(candidate)[0], self.fingerprint)
+        except ZooError:
+            return False
+        return Size.of(candidate.job()) == self.size
+
+
+def fingerprint_of(candidate: Candidate) -> dict[str, Any]:
+    return fingerprint(*_probed(candidate))
+
+
+def _probed(candidate: Candidate) -> tuple[Any, Task]:
+    """Each layer of the pattern once, as it is initialised, and the task whose inputs it takes.
+
+    The weights get a little noise, so that one which starts at zero cannot hide an equation.
+    """
+
+    def with_noise(weight: Any) -> Any:
+        random = np.random.RandomState(0)  # The one generator whose stream NumPy never changes.
+        return weight + random.uniform(-_NOISE, _NOISE, weight.shape).astype(weight.dtype)
+
+    job = candidate.job().with_model_options({"layers": len(Pattern.of(candidate.layer).layers)})
+    with job.jax_context():
+        model = job.build_model(0, job.task_outline)
+    return map_weights(with_noise, jax.device_get(model)), job.task_outline
+
+
+def protocol(skill: Skill) -> str:
+    """A digest of all in the suite that decides what a row stores of this skill."""
+    curve = skill.curve
+    spans = [[span.start, span.stop] for span in curve.points.values()]
+    task = [skill.task, skill.options, skill.eval_options, spans, curve.trivial, curve.best]
+    training = [skill.steps, skill.batch_size, skill.lr, skill.settings, skill.eigenvalues]
+    shared = [suite.BACKBONE, suite.DEPTH, suite.PARAMETERS, suite.SEEDS, suite.SEARCH_SEED]
+    return digest([task, training, shared])[:12]
 
 
 def label_of(name: str, options: Mapping[str, Any]) -> str:
-    """A layer and its options, as the command line takes them."""
-    return " -m ".join([name, *(f"{key}={str(value).lower()}" for key, value in options.items())])
-
-
-def mark_if_stale(label: str) -> str:
-    return f"{label} (stale)" if label in STALE else label
+    """A layer and its options, as `zoo rank` takes them."""
+    return " -m ".join([name, *spelled(options)])
 
 
 def baseline_layers() -> dict[str, tuple[str, dict[str, Any]]]:
@@ -66,57 +106,35 @@ def baseline_layers() -> dict[str, tuple[str, dict[str, Any]]]:
 
 
 def read_rows() -> list[Row]:
-    """The rows of this version of the suite. Those of any other version are ignored."""
-    stored = (json.loads(file.read_bytes()) for file in sorted(FOLDER.glob("*.json")))
-    return [parse(Row, content) for content in stored if content["suite"] == suite.VERSION]
+    """From the best mean score down, without whatever another suite measured."""
+    skills, rows = {skill.name: skill for skill in suite.SKILLS}, []
+    protocols = {name: protocol(skill) for name, skill in skills.items()}
+    for file in sorted(FOLDER.glob("*.json")):
+        content = json.loads(file.read_bytes())
+        if content["suite"] != suite.VERSION:
+            continue
+        row = parse(Row, content)
+        current = {k: x for k, x in row.skills.items() if row.protocols[k] == protocols.get(k)}
+        if current:
+            rows.append(replace(row, skills=current))
+
+    def mean_score(row: Row) -> float:
+        return fmean(result.score(skills[name].curve) for name, result in row.skills.items())
+
+    return sorted(rows, key=mean_score, reverse=True)
 
 
-def results_in(rows: Sequence[Row], skill: str, *, quick: bool) -> dict[str, SkillResult]:
-    """Each row's result in one skill by its label, from the best score down."""
-    results = {row.label: (row.quick if quick else row.whole)[skill] for row in rows}
-    return dict(sorted(results.items(), key=lambda pair: -pair[1].score))
+def results_in(rows: Sequence[Row], skill: Skill) -> dict[str, SkillResult]:
+    """The results of the rows that have this skill, by label, from the best score down."""
+    results = {row.label: row.skills[skill.name] for row in rows if skill.name in row.skills}
+    return dict(sorted(results.items(), key=lambda pair: -pair[1].score(skill.curve)))
 
 
-def by_total_score(rows: Sequence[Row], *, quick: bool) -> list[Row]:
-    """From the highest sum of scores down."""
-
-    def total(row: Row) -> float:
-        return sum(result.score for result in (row.quick if quick else row.whole).values())
-
-    return sorted(rows, key=total, reverse=True)
-
-
-def scores_figure(
-    rows: Sequence[Row],
-    *,
-    quick: bool,
-    candidate: tuple[str, Mapping[str, SkillResult]] | None = None,
-) -> Figure:
-    """A line for each layer and a panel for each skill, with a candidate's results on top."""
-    layers: list[tuple[str, Mapping[str, SkillResult]]] = [
-        (mark_if_stale(row.label), row.quick if quick else row.whole)
-        for row in by_total_score(rows, quick=quick)
-    ]
-    if candidate:
-        layers.insert(0, candidate)
-    title = "Each seed's score (ticks), their mean (dot) and its spread (bar)"
-    if quick:
-        title = "The score of one seed of each layer"
-    figure, panels = new_figure(title, 1, len(suite.SKILLS), (2.3, 1.3 + 0.23 * len(layers)))
-    for panel, skill in zip(panels, suite.SKILLS, strict=True):
-        for y, (_, results) in enumerate(layers):
-            result, colour = results[skill.name], COLOURS[0]
-            if candidate and y == 0:
-                colour = CANDIDATE_COLOUR
-                panel.axvline(result.score, color=colour, alpha=0.4, linewidth=1)
-            if result.spread:
-                panel.plot(result.spread, [y, y], color=colour, alpha=0.35, linewidth=4)
-            panel.plot(result.seeds, [y] * len(result.seeds), "|", color=GREY, markersize=5)
-            panel.plot(result.score, y, "o", color=colour, markersize=4)
-        panel.set(title=skill.name, xlim=(-0.04, 1.04), ylim=(len(layers) - 0.4, -0.6))
-        panel.set_xticks([0, 0.5, 1], ["0", "0.5", "1"])
-        panel.set_yticks(range(len(layers)), [""] * len(layers))
-    labels = panels[0].set_yticklabels([literal(label, 34) for label, _ in layers], fontsize=8.5)
-    if candidate:
-        labels[0].set(color=CANDIDATE_COLOUR, weight="bold")
-    return figure
+def frontier(results: Mapping[str, SkillResult], curve: Curve) -> dict[str, SkillResult]:
+    """Those that score higher than all with no larger a state, from the smallest state up."""
+    ordered = sorted(results.items(), key=lambda pair: (pair[1].state_size, -pair[1].score(curve)))
+    found, highest = {}, -1.0
+    for label, result in ordered:
+        if result.score(curve) > highest:
+            found[label], highest = result, result.score(curve)
+    return found

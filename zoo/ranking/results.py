@@ -1,134 +1,140 @@
-"""A layer's result in one skill: its scores, their statistics, and a summary in words."""
+"""What training a layer on a skill measured, and the scores and capacities that follow from it.
+
+A result holds the measurements alone, so that a stored one can be scored and shown in other ways.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
-from statistics import mean, stdev
+from collections.abc import Sequence
+from dataclasses import field
+from pathlib import Path
+from statistics import fmean, median_low
+from typing import Annotated
 
-from scipy.special import stdtrit
+import numpy as np
+from pydantic import Field
 
 from zoo._validation import validated
-from zoo.ranking.suite import LEARNING_RATES, OUTLIER_MARGIN, SCORE_TOLERANCE, SOLVED, Skill
+from zoo.ranking.significance import interval_of_mean
+from zoo.ranking.skill import LEVEL, Curve, Skill
+from zoo.runs.lr_search import grid_around
 
-_MIN_HALF_WIDTH = 0.01
-_BREAKS_BELOW = 0.5
 
+@validated(kw_only=True)
+class SeedScores:
+    """One trained model on held-out data, under the skill's `eval_options`."""
 
-def count_solved(scores: Sequence[float]) -> int:
-    """How many of these seeds solve their task."""
-    return sum(score >= SOLVED for score in scores)
+    held_out: dict[str, float | None]
+    """Each metric over all scored positions."""
+    curve: list[float] = field(default_factory=list)
+    """The accuracy or the loss at each point of the skill's curve."""
+    trivial: list[float] = field(default_factory=list)
+    """The same for the baseline that scores 0, on the same sequences."""
+    best: list[float] = field(default_factory=list)
+    """The same for what scores 1."""
+
+    def score(self, curve: Curve, loads: tuple[float, float] | None = None) -> float:
+        """From 0 to about 1, over the curve's scored loads or over these."""
+        low, high = loads or curve.scored
+        chosen = [low <= load <= high for load in curve.points]
+        own, trivial, best = (
+            np.array(x)[chosen].mean() for x in (self.curve, self.trivial, self.best)
+        )
+        return max(0.0, float((own - trivial) / (best - trivial)))
+
+    def capacity(self, curve: Curve) -> float:
+        """As `Curve` defines it. It is infinite beyond either end of the curve."""
+        values, level = (self.best, self.curve[-1]) if curve.best else (self.curve, LEVEL)
+        below = next((index for index, value in enumerate(values) if value < level), None)
+        if below is None:
+            return math.inf
+        if below == 0:
+            return -math.inf
+        loads = list(curve.points)
+        share = (values[below - 1] - level) / (values[below - 1] - values[below])
+        return loads[below - 1] + share * (loads[below] - loads[below - 1])
 
 
 @validated(kw_only=True)
 class SkillResult:
-    """One layer in one skill. Every list of scores has an entry for each seed."""
+    """One layer in one skill."""
 
-    lr: float
-    """The chosen learning rate."""
-    validation: dict[float, float | None]
-    """The mean validation score at each learning rate tried; `None` if every run diverged."""
-    validation_by_seed: dict[float, list[float]]
-    scores: dict[str, list[float]]
-    """The held-out scores at each difficulty."""
-    in_distribution: list[float]
-    """The held-out scores on the first task, under the options that it was trained with."""
-    improving: list[str]
-    """The difficulties at which some unsolved seed was still improving."""
-    diverged: int
-    """How many runs diverged at the chosen learning rate."""
-
-    @property
-    def seeds(self) -> list[float]:
-        """Each seed's mean over the difficulties."""
-        return [mean(scores) for scores in zip(*self.scores.values(), strict=True)]
+    optimizer: str
+    lr: float | None
+    """The learning rate of the seeds; `None` if training diverged at every one."""
+    search: dict[float, float | None]
+    """The validation loss at each learning rate tried; `None` where training diverged."""
+    seeds: list[SeedScores | None]
+    """`None` for a seed that diverged, or whose outputs are not finite under `eval_options`."""
+    state_size: int
+    """After one of the sequences that are scored."""
+    steps_per_second: float | None
+    findings: dict[str, str] = field(default_factory=dict)
+    """What each analysis says of the best seed, or why it does not apply."""
+    eigenvalues: dict[str, float] | None = None
+    """The values of the analysis `transitions`."""
+    figures: Annotated[tuple[Path, ...], Field(exclude=True)] = ()
+    """The analyses' figures."""
 
     @property
-    def score(self) -> float:
-        return mean(self.seeds)
+    def diverged(self) -> int:
+        return self.seeds.count(None)
 
-    @property
-    def spread(self) -> tuple[float, float] | None:
-        """A 95% prediction interval for the mean of as many new seeds; `None` for one seed.
+    def at_edge(self, skill: Skill) -> bool:
+        """Whether the learning rate is at an end of the grid."""
+        grid = grid_around(skill.lr)
+        return self.lr in (grid[0], grid[-1])
 
-        It is extended downwards if new seeds might choose a worse learning rate.
-        """
-        count = len(self.seeds)
-        if count == 1:
-            return None
-        half_width = float(stdtrit(count - 1, 0.975)) * stdev(self.seeds) * math.sqrt(2 / count)
-        half_width = max(half_width, _MIN_HALF_WIDTH)
-        low = self.score - self._cost_of_another_lr() - half_width
-        return max(0.0, low), min(1.0, self.score + half_width)
+    def scores(self, curve: Curve) -> list[float]:
+        """Each seed's score. One that diverged scores 0."""
+        return [seed.score(curve) if seed else 0.0 for seed in self.seeds]
 
-    def _cost_of_another_lr(self) -> float:
-        """The most validation score lost at a learning rate whose seeds overlap the chosen's."""
-        chosen = self.validation_by_seed[self.lr]
-        threshold = min(chosen) - SCORE_TOLERANCE
-        overlapping = [x for x in self.validation_by_seed.values() if max(x) >= threshold]
-        cost = mean(chosen) - min(map(mean, overlapping))
-        # A larger cost starts the second search, but that may never reach an end of the grid.
-        return cost if self.at_edge else min(cost, OUTLIER_MARGIN)
+    def score(self, curve: Curve) -> float:
+        return fmean(self.scores(curve))
 
-    @property
-    def always_diverged(self) -> bool:
-        return all(score is None for score in self.validation.values())
+    def capacity(self, curve: Curve) -> float:
+        """The median seed's, since a mean of seeds that solve a task and that fail fits neither."""
+        return median_low(seed.capacity(curve) if seed else -math.inf for seed in self.seeds)
 
-    @property
-    def at_edge(self) -> bool:
-        """Whether the chosen learning rate is at an end of the grid."""
-        return self.lr in (LEARNING_RATES[0], LEARNING_RATES[-1]) and not self.always_diverged
+    def capacity_in_words(self, curve: Curve) -> str:
+        """Such as `31`, `under 4` or `over 96`."""
+        capacity, loads = self.capacity(curve), list(curve.points)
+        if capacity < loads[0]:
+            return f"under {_rounded(loads[0])}"
+        return f"over {_rounded(loads[-1])}" if capacity > loads[-1] else _rounded(capacity)
 
-    def rank(self, others: Mapping[str, "SkillResult"]) -> int:
-        """One more than the number of others that score higher, to the two digits shown."""
-        return 1 + sum(round(other.score, 2) > round(self.score, 2) for other in others.values())
+    def capacity_in_phrase(self, curve: Curve) -> str:
+        return curve.phrase.format(self.capacity_in_words(curve))
 
-    def ties(self, others: Mapping[str, "SkillResult"]) -> list[str]:
-        """The others that have the same score, to the two digits shown."""
-        return [k for k, other in others.items() if round(other.score, 2) == round(self.score, 2)]
+    def in_words(self, curve: Curve) -> str:
+        """Such as `0.83 ± 0.04, holds 31 pairs at 90%`."""
+        if self.lr is None:
+            return "diverged"
+        return f"{with_margin(self.scores(curve))}, {self.capacity_in_phrase(curve)}"
 
 
-def describe(skill: Skill, result: SkillResult) -> str:
-    """What the layer solves, and the first difficulty that it does not."""
-    if result.always_diverged:
-        return (
-            f"It diverged at every learning rate from {LEARNING_RATES[0]:g} up, and has no score."
-        )
-    count = len(result.seeds)
-    passed = {label: count_solved(scores) for label, scores in result.scores.items()}
-    solved = [label for label in passed if 2 * passed[label] > count]
-    unsolved = next((label for label in passed if label not in solved), None)
+def _rounded(load: float) -> str:
+    return f"{load:,.0f}" if load >= 10 else f"{load:.2g}"
+
+
+def with_margin(seeds: Sequence[float], form: str = ".2f") -> str:
+    """The mean, and half the width of its 95% interval if there are several seeds."""
+    mean, interval = fmean(seeds), interval_of_mean(seeds)
+    return f"{mean:{form}} ± {interval[1] - mean:.2{form[-1]}}" if interval else f"{mean:{form}}"
+
+
+def caveats(skill: Skill, result: SkillResult) -> list[str]:
+    """A sentence for each reason why the result may not be the layer's best."""
+    if result.lr is None:
+        return [f"Training diverged at every learning rate from {min(result.search):g} up."]
     sentences = []
-    if solved and passed[solved[-1]] == count:
-        sentences.append(f"Solves {solved[-1]}.")
-    elif solved:
-        sentences.append(f"Solves {solved[-1]} on {passed[solved[-1]]} of {count} seeds.")
-    elif skill.tasks[0].extrapolates and 2 * count_solved(result.in_distribution) > count:
-        sentences.append(f"Solves the training length of {skill.tasks[0].length}.")
-    if unsolved:
-        sentences.append(_describe_unsolved(unsolved, result))
-    if result.improving and (unsolved not in result.improving or passed[unsolved]):
-        sentences.append(f"On {result.improving[0]}, a run was still improving.")
-    if result.at_edge:
-        sentences.append(
-            f"Its best learning rate, {result.lr:g}, is at an end of the grid, so one beyond it "
-            "may do better."
-        )
     if result.diverged:
         sentences.append(
-            f"{result.diverged} of its runs diverged at the best learning rate, and score 0."
+            f"{result.diverged} of {len(result.seeds)} seeds diverged, or gave outputs that are "
+            "not finite."
         )
-    return " ".join(sentences)
-
-
-def _describe_unsolved(label: str, result: SkillResult) -> str:
-    """A failure that the budget or the learning rate may explain is never called a break."""
-    scores = result.scores[label]
-    score, passed = mean(scores), count_solved(scores)
-    if passed:
-        return f"Solves {label} on only {passed} of {len(scores)} seeds (mean {score:.2f})."
-    if label in result.improving:
-        return f"Reaches {score:.2f} on {label}, still improving, which may not be its limit."
-    if result.at_edge or result.diverged:
-        return f"Reaches {score:.2f} on {label}, which may not be its limit."
-    verb = "Breaks" if score < _BREAKS_BELOW else "Falls short"
-    seeds = " on this one seed" if len(scores) == 1 else ""
-    return f"{verb} at {label} ({score:.2f}){seeds}, at this size and budget."
+    if result.at_edge(skill):
+        sentences.append(
+            f"The learning rate, {result.lr:g}, is at an end of the grid, so one beyond it may do "
+            "better."
+        )
+    return sentences

@@ -40,6 +40,10 @@ class Curve:
     best: str | None = None
 
 
+NO_CURVE = Curve(unit="", points={}, trained=0, scored=(0, 0), phrase="")
+"""That of a task outside the suite, which is scored by one of its own metrics."""
+
+
 @dataclass(frozen=True, eq=False)
 class Skill:
     """A registered task, how every layer is trained on it, and how it is scored.
@@ -54,7 +58,7 @@ class Skill:
         lr: Where the search for the learning rate starts, and the learning rate of a quick card.
         settings: Further settings of `zoo.train`, such as `eval_size` or `stop_at`.
         eval_options: The task's options that change for scoring.
-        curve: `None` for a task outside the suite, whose score is its accuracy or its loss.
+        curve: How its scores by position become a score and a capacity.
         analysis: The analysis that a whole card runs on the best seed.
         eigenvalues: Whether this is the skill whose best seed gives the transitions' eigenvalues.
     """
@@ -68,7 +72,7 @@ class Skill:
     lr: float = 0.01
     settings: Mapping[str, Any] = field(default_factory=dict)
     eval_options: Mapping[str, Any] = field(default_factory=dict)
-    curve: Curve | None = None
+    curve: Curve = NO_CURVE
     analysis: str | None = None
     eigenvalues: bool = False
 

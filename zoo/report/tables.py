@@ -24,7 +24,7 @@ from zoo.report.labels import TASK, spell
 
 @dataclass(frozen=True)
 class Table:
-    """Text in rows and columns, for the terminal, Markdown and HTML alike."""
+    """Text in rows and columns, for the terminal, Markdown, HTML and LaTeX alike."""
 
     title: str
     columns: list[str]
@@ -35,6 +35,57 @@ class Table:
         for line in (self.columns, ["---"] * len(self.columns), *self.rows):
             text += f"| {' | '.join(map(_escape_markdown, line))} |\n"
         return text
+
+    def latex(self, commands: Sequence[str] = ()) -> str:
+        """A table for the package booktabs. A comment follows each row with its command, if any."""
+
+        def line(cells: Sequence[str]) -> str:
+            return " & ".join(map(_escape_latex, cells)) + r" \\"
+
+        rows = [line(row) for row in self.rows]
+        for index, command in enumerate(commands):
+            rows[index] += f" % {_printable(command)}"
+        lines = [
+            r"\begin{table*}",
+            r"\centering\footnotesize",
+            rf"\caption{{{_escape_latex(self.title)}}}",
+            rf"\begin{{tabular}}{{{'l' * len(self.columns)}}}",
+            *(r"\toprule", line(self.columns), r"\midrule", *rows, r"\bottomrule"),
+            r"\end{tabular}",
+            r"\end{table*}",
+        ]
+        return "\n".join(lines) + "\n"
+
+
+_LATEX = {
+    **{character: rf"\{character}" for character in "&%$#_{}"},
+    # After a line's end, these would be read as its arguments.
+    **{character: f"{{{character}}}" for character in "[]*"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    '"': r"\texttt{\char34}",
+    "`": r"\textasciigrave{}",
+    "±": r"$\pm$",
+    "×": r"$\times$",
+    "−": "$-$",
+    "–": "--",
+}
+
+
+def _escape_latex(text: str) -> str:
+    """A character that pdfLaTeX may have no glyph for is shown as its code, such as `\\u30ab`."""
+    shown = "".join(x if x in _LATEX else _printable(x) for x in " ".join(text.split()))
+    escaped = (_LATEX.get(x, x) for x in shown)
+    # Two hyphens in a row would become a dash.
+    return "".join("-{}" if x == "-" and "--" in shown else x for x in escaped)
+
+
+def _printable(text: str) -> str:
+    return "".join(x if " " <= x <= "~" else x.encode("unicode_escape").decode() for x in text)
 
 
 def _escape_markdown(text: str) -> str:
