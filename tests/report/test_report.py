@@ -26,7 +26,7 @@ from zoo.report.comparisons import (
 )
 from zoo.report.rows import results, results_csv
 from zoo.report.style import literal
-from zoo.report.tables import result_tables
+from zoo.report.tables import Table, result_tables
 from zoo.report.writing import write_report
 from zoo.runs.directory import RunDirectory
 
@@ -79,6 +79,19 @@ def test_the_csv_is_tidy_and_names_stay_text(folder):
         ]
     assert [row["value"] for row in rows] == ["0.4", "0.6", "0.2", "0.2", "0.7", ""]
     assert (rows[-1]["model"], rows[-1]["status"]) == (f"'{HOSTILE}", "diverged")
+
+
+def test_names_stay_text_in_latex():
+    table = Table("50% & more", ["a_b", "x"], [[r"[\input{x}]", "$#~^ --m <é"], ["*", "±1\n\n"]])
+    lines = table.latex(["zoo rank\n\\input{x}", "zoo"]).splitlines()
+    assert r"\caption{50\% \& more}" in lines
+    assert lines[lines.index(r"\toprule") + 1 : lines.index(r"\bottomrule")] == [
+        r"a\_b & x \\",
+        r"\midrule",
+        r"{[}\textbackslash{}input\{x\}{]} & \$\#\textasciitilde{}\textasciicircum{} -{}-{}m "
+        r"\textless{}\textbackslash{}xe9 \\ % zoo rank\n\input{x}",
+        r"{*} & $\pm$1 \\ % zoo",
+    ]
 
 
 def test_names_stay_text_in_markdown(folder):

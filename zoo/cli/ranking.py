@@ -125,4 +125,4 @@ def _print(content: dict[str, Any], summary: "Summary", as_json: bool) -> None:
         print(f"\n{textwrap.fill(table.title, 100)}\n")
     for text in summary.notes:
         print(textwrap.fill(text, 100, subsequent_indent="    "), end="\n\n")
-    print(f"The page, beside a LaTeX table and PDF figures: {content['page']}")
+    print(f"The page, with figures: {content['page']}")

@@ -194,11 +194,11 @@ def _paragraphs(skill: Skill, content: Mapping[str, Any], quick: bool) -> list[s
     if speed := content["steps_per_second"]:
         training += f", at {speed:,.0f} steps a second"
     tried = ", ".join(
-        f"{lr}: {'diverged' if loss is None else f'{loss:.3g}'}"
+        f"diverged at {lr}" if loss is None else f"{loss:.3g} at {lr}"
         for lr, loss in content["validation_losses"].items()
     )
     paragraphs = [
-        f"The task: {skill.description}. {training}. Validation loss by learning rate: {tried}."
+        f"The task: {skill.description}. {training}. The validation loss by learning rate: {tried}."
     ]
     for key, words in (("above", "Above it"), ("ties", "Level" if quick else "Tied")):
         if content[key]:

@@ -180,8 +180,9 @@ def sections(
     for name, skill in content["skills"].items():
         title = name if skill["metric"] == "score" else f"{skill['metric']} on {name}"
         panels[title] = [[x for x in seeds if x is not None] for seeds in skill["seeds"]]
-    seeds = {"seeds": seeds_figure(labels, panels, own=len(labels))}
-    if any(skill.curve is NO_CURVE for skill in results):
+    is_task = any(skill.curve is NO_CURVE for skill in results)
+    seeds = {"seeds": seeds_figure(labels, panels, own=len(labels), are_scores=not is_task)}
+    if is_task:
         return [Section("Seeds", [card.SEEDS_FIGURE], seeds)]
     found = [Section("Seeds", [f"{card.SEEDS_FIGURE} {card.FIGURES}"], seeds)]
     for skill, arms in results.items():

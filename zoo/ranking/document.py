@@ -49,13 +49,16 @@ def check_folder(folder: Path, stem: str, skills: Iterable[Skill]) -> None:
 
 
 def write(
-    folder: Path, stem: str, content: Any, summary: Summary, sections: Sequence[Section]
+    folder: Path,
+    stem: str,
+    content: Any,
+    summary: Summary,
+    sections: Sequence[Section],
+    pdf: bool = True,
 ) -> None:
     """Write `STEM.json`, `.html` and `.tex`, and replace the `STEM-*.pdf` of an earlier call."""
     figures = {name: figure for section in sections for name, figure in section.figures.items()}
     images = {name: encode(render(figure)) for name, figure in figures.items()}
-    for figure in figures.values():
-        figure.set_layout_engine("none")  # It is laid out now, which takes longer than drawing.
     *others, scores = summary.tables
     files: dict[str, bytes | str] = {
         f"{stem}.json": to_json(content, indent=2) + "\n",
@@ -64,6 +67,7 @@ def write(
         ),
         f"{stem}.tex": "\n".join([scores.latex(summary.commands), *(x.latex() for x in others)]),
     }
-    files |= {f"{stem}-{name}.pdf": render(figure, "pdf") for name, figure in figures.items()}
+    if pdf:  # They take seconds, most of that to embed the font.
+        files |= {f"{stem}-{name}.pdf": render(figure, "pdf") for name, figure in figures.items()}
     earlier = {file.name for file in folder.glob(f"{stem}-*.pdf")}
     write_outputs(folder, files, remove=earlier - files.keys())

@@ -1,5 +1,6 @@
 """The figures of cards, comparisons and the leaderboard, at the width of a paper's column."""
 
+import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ _POINTS = 7
 _LINE = 0.125
 """The size of all text, and the height of a line of it in inches."""
 
+_DPI = 200
 _FAINT = "0.78"
 _OWN_COLOURS = (COLOURS[1], COLOURS[0], *COLOURS[2:])
 
@@ -80,7 +82,7 @@ def state_figure(
         panel.step([*sizes, last], [*scores, scores[-1]], where="post", color=GREY, linewidth=0.8)
         for index, (label, point) in enumerate(best.items()):
             style = {"color": "black", "markerfacecolor": "white", "markeredgewidth": 0.7}
-            marker = MARKERS[-1 - index % len(MARKERS)]
+            marker = MARKERS[index % len(MARKERS)]
             panel.plot(*point, marker, markersize=4, label=_name(label), **style)
     panel.set(xlabel="values in the state", ylabel="score", xscale="log", ylim=(-0.03, 1.05))
     low, high = panel.get_xlim()
@@ -91,35 +93,50 @@ def state_figure(
     return _with_legend(figure, panel)
 
 
-def seeds_figure(labels: Sequence[str], panels: Mapping[str, Sequence[Seeds]], own: int) -> Figure:
+def seeds_figure(
+    labels: Sequence[str], panels: Mapping[str, Sequence[Seeds]], own: int, are_scores: bool = True
+) -> Figure:
     """A line for each layer, with its seeds (ticks), their mean (dot) and its interval (bar).
 
     Args:
         labels: The layers.
         panels: By each panel's title, each layer's scores, which may be none.
         own: How many layers at the top have a colour of their own.
+        are_scores: Whether they run from 0 to 1, as a skill's do.
     """
-    names = [_name(label, 32) for label in labels]
-    height = 0.5 + _LINE * len(labels) * max(name.count("\n") + 1 for name in names[: own or 1])
-    figure = _new_figure(COLUMN if len(panels) <= 2 else PAGE, height)
+    names = [_name(label, 36) for label in labels]
+    tops = np.cumsum([0, *(name.count("\n") + 1 for name in names)])
+    heights = ((tops[:-1] + tops[1:]) / 2).tolist()
+    width = COLUMN if len(panels) <= 2 else PAGE
+    figure = Figure((width, 0.6 + _LINE * tops[-1]), dpi=_DPI, layout="constrained")
     axes = figure.subplots(1, len(panels), squeeze=False)[0]
     for panel, (title, layers) in zip(axes, panels.items(), strict=True):
         _style_panel(panel, title)
-        drawn = {y: seeds for y, seeds in enumerate(layers) if seeds}
-        colours = [_style(y)["color"] if y < own else GREY for y in drawn]
-        ticks = np.reshape([(x, y) for y, seeds in drawn.items() for x in seeds], (-1, 2))
-        ends = [interval_of_mean(seeds) or (seeds[0], seeds[0]) for seeds in drawn.values()]
-        means = [fmean(seeds) for seeds in drawn.values()]
-        panel.plot(*ticks.T, "|", color="black", markersize=3.5, markeredgewidth=0.5)
-        panel.scatter(means, list(drawn), s=7, color=colours, zorder=3)
-        if ticks.size and 0 <= ticks[:, 0].min() < 0.5 < ticks[:, 0].max() <= 1.05:
+        panel.hlines(heights, 0, 1, "0.92", transform=panel.get_yaxis_transform(), linewidth=0.5)
+        _draw_seeds(panel, layers, heights, own)
+        panel.set(ylim=(tops[-1] + 0.2, -0.2), yticks=[])
+        if are_scores:
             panel.set(xlim=(-0.06, 1.06), xticks=[0, 0.5, 1], xticklabels=["0", "0.5", "1"])
-        panel.hlines(list(drawn), *np.reshape(ends, (-1, 2)).T, colours, linewidth=3, alpha=0.3)
-        panel.set(ylim=(len(labels) - 0.4, -0.6), yticks=[])
-    axes[0].set_yticks(range(len(labels)), names)
+    axes[0].set_yticks(heights, names)
     for index, name in enumerate(axes[0].get_yticklabels()[:own]):
         name.set_color(_style(index)["color"])
     return figure
+
+
+def _draw_seeds(panel: Any, layers: Sequence[Seeds], heights: Sequence[float], own: int) -> None:
+    drawn = [index for index, seeds in enumerate(layers) if seeds]
+    if not drawn:
+        return
+    ys, means = [heights[i] for i in drawn], [fmean(layers[i]) for i in drawn]
+    colours = [_style(i)["color"] if i < own else GREY for i in drawn]
+    ticks = np.array([(x, heights[i]) for i in drawn for x in layers[i]])
+    ends = np.array([interval_of_mean(layers[i]) or 2 * [layers[i][0]] for i in drawn])
+    panel.hlines(ys, *ends.T, colours, linewidth=3, alpha=0.3)
+    panel.plot(*ticks.T, "|", color="black", markersize=3.5, markeredgewidth=0.5)
+    panel.scatter(means, ys, s=7, color=colours, zorder=3)
+    if own and drawn[0] == 0:
+        panel.axvline(means[0], color=colours[0], linewidth=0.6, alpha=0.6)
+    panel.locator_params("x", nbins=3)
 
 
 def _curves(result: SkillResult) -> np.ndarray:
@@ -135,16 +152,12 @@ def _style(index: int) -> dict[str, Any]:
     return {"color": colour, "marker": MARKERS[index % len(MARKERS)]}
 
 
-def _name(label: str, width: int = 52) -> str:
+def _name(label: str, width: int = 48) -> str:
     return literal(label.replace(" -m ", " "), width)
 
 
-def _new_figure(width: float, height: float) -> Figure:
-    return Figure(figsize=(width, height), dpi=200, layout="constrained")
-
-
 def _new_panel(title: str) -> tuple[Figure, Any]:
-    figure = _new_figure(COLUMN, 2.0)
+    figure = Figure(dpi=_DPI)
     panel = figure.subplots()
     _style_panel(panel, title)
     return figure, panel
@@ -159,13 +172,14 @@ def _style_panel(panel: Any, title: str) -> None:
 
 
 def _with_legend(figure: Figure, panel: Any) -> Figure:
-    """Put the legend under the panel, and make the figure as much taller as that needs."""
+    """Put the legend under the panel. Fixed margins take half the time of a layout engine."""
     handles, names = panel.get_legend_handles_labels()
-    if not handles:
-        return figure
-    columns = 2 if max(map(len, names)) <= 25 else 1
-    lines = sum(name.count("\n") + 1 for name in names)
-    figure.set_figheight(figure.get_figheight() + _LINE * (1 + lines / columns))
+    columns = 2 if max(map(len, names), default=0) <= 24 else 1
+    lines = math.ceil(sum(name.count("\n") + 1 for name in names) / columns)
+    bottom = 0.42 + _LINE * lines
+    height = bottom + 1.65
+    figure.set_size_inches(COLUMN, height)
+    figure.subplots_adjust(left=0.15, right=0.96, bottom=bottom / height, top=1 - 0.22 / height)
     style = {"fontsize": _POINTS, "frameon": False, "labelspacing": 0.25, "columnspacing": 1}
-    figure.legend(handles, names, loc="outside lower center", ncols=columns, **style)
+    figure.legend(handles, names, loc="lower center", ncols=columns, borderaxespad=0, **style)
     return figure

@@ -103,5 +103,5 @@ def rank(
         "page": str(folder / f"{_STEM}.html"),
     }
     sections = card.sections(content, candidate.short_label, results, rows)
-    document.write(folder, _STEM, content, card.summary(content), sections)
+    document.write(folder, _STEM, content, card.summary(content), sections, pdf=not quick)
     return content
