@@ -60,7 +60,7 @@ def test_a_preset_fills_in_its_defaults_and_refuses_a_typo():
     given = filled("tag", 1, 1, key=KEY, pattern="", norm=True)
     assert given == {
         "hidden_size": 4, "layers": 2, "norm": True, "skip": True, "mlp_ratio": 0, "tie": False,
-        "dropout": 0.0, "input_gate": "none", "output_gate": "none",
+        "canon": 0, "dropout": 0.0, "input_gate": "none", "output_gate": "none",
     }  # fmt: skip
     assert width_of(given) == 4
     with pytest.raises(TypeError, match=r"'hiden_size'.*Did you mean 'hidden_size'"):
@@ -98,10 +98,27 @@ def test_every_preset_passes_every_option_on(name):
     assert stack.blocks[-1].layer.recurrence.up.weight.shape == (24, 8)
 
 
-@pytest.mark.parametrize("option", [{"mlp_ratio": 1}, {"tie": True}, {"dropout": 0.1}])
+@pytest.mark.parametrize(
+    "option", [{"mlp_ratio": 1}, {"canon": 2}, {"tie": True}, {"dropout": 0.1}]
+)
 def test_any_option_of_the_backbone_stacks_the_gated_rnn(option):
     assert isinstance(blank("gated-rnn", **option).body, Stack)
     assert not isinstance(blank("gated-rnn").body, Stack)
+
+
+def test_canon_adds_a_convolution_to_the_normalised_input_of_each_layer_but_not_the_mlp():
+    options = {"hidden_size": 4, "canon": 3, "norm": True, "skip": True, "mlp_ratio": 1}
+    model = Stack(5, 5, lambda key: Map(jnp.sin), key=KEY, **options)
+    block, mlp = model.blocks
+    xs = jax.random.normal(KEY, (7, 4))
+    hs, taps = np.asarray(block.norm(xs)), np.asarray(block.canon.kernel)
+    mixed = [sum(taps[2 - lag] * hs[t - lag] for lag in range(min(t + 1, 3))) for t in range(7)]
+    np.testing.assert_allclose(block(xs), xs + np.sin(hs + np.array(mixed)), atol=1e-5)
+    state, first = block.scan(block.init_state(), xs[:3])
+    np.testing.assert_allclose(
+        np.vstack([first, block.scan(state, xs[3:])[1]]), block(xs), atol=1e-5
+    )
+    assert mlp.canon is None and zoo.model.state_size(model, 7) == 8
 
 
 @pytest.mark.slow

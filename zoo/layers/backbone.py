@@ -20,6 +20,7 @@ class Layout(TypedDict, total=False):
     norm: Annotated[bool, False, "RMS-normalise the input of each layer and of the readout."]
     skip: Annotated[bool, False, "Add each layer's input to its output."]
     mlp_ratio: Annotated[int, 0, "Follow each layer with an MLP this many times as wide; 0: none."]
+    canon: Annotated[int, 0, "The size of a residual convolution before each layer; 0: none."]
     tie: Annotated[bool, False, "Use the embedding as the readout too."]
     dropout: Annotated[float, 0.0, "The dropout probability after the embedding and each block."]
 
@@ -27,8 +28,8 @@ class Layout(TypedDict, total=False):
 class Backbone(Layout, total=False):
     """The options of `Stack` and of its presets, each annotated with its default and meaning.
 
-    Beside the gates, they are `hidden_size`, `layers`, `norm`, `skip`, `mlp_ratio`, `tie` and
-    `dropout`. `zoo describe stack` explains each.
+    Beside the gates, they are `hidden_size`, `layers`, `norm`, `skip`, `mlp_ratio`, `canon`, `tie`
+    and `dropout`. `zoo describe stack` explains each.
     """
 
     input_gate: Annotated[GateKind, "none", "The gate before each layer."]

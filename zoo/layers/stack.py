@@ -13,6 +13,7 @@ from zoo._inputs import take_rows
 from zoo.errors import ZooError, require_positive
 from zoo.hooks import Foldable, Gathering, Layered, Selecting, fold
 from zoo.layers.backbone import Backbone, preset
+from zoo.layers.conv import CausalConv, uniform_conv
 from zoo.layers.dropout import Dropout
 from zoo.layers.embedding import Inputs, TiedEmbedding, embed
 from zoo.layers.gates import Gate, SideGate, make_gate
@@ -71,20 +72,32 @@ class FeedForward(SequenceModel):
 
 
 class Block(SequenceModel):
-    """One block of the backbone: `dropout(layer(norm(x)))`, plus `x` if `skip`."""
+    """One block of the backbone: `dropout(layer(norm(x)))`, plus `x` if `skip`.
+
+    With `canon`, the layer reads `h + canon(h)` in place of `h = norm(x)`, and the block's state
+    is the pair of the convolution's and the layer's.
+    """
 
     layer: GatedLayer
     norm: RMSNorm | None
     skip: bool = eqx.field(static=True)
     dropout: Dropout | None = eqx.field(default=None, kw_only=True)
+    canon: CausalConv | None = eqx.field(default=None, kw_only=True)
 
     def init_state(self) -> State:
-        return self.layer.init_state()
+        state = self.layer.init_state()
+        return (self.canon.init_state(), state) if self.canon else state
 
     def scan(
         self, state: State, xs: Float[Array, "time in"]
     ) -> tuple[State, Float[Array, "time width"]]:
-        state, ys = self.layer.scan(state, self.norm(xs) if self.norm else xs)
+        hs = self.norm(xs) if self.norm else xs
+        if self.canon:
+            window, mixed = self.canon.scan(state[0], hs)
+            inner, ys = self.layer.scan(state[1], hs + mixed)
+            state = window, inner
+        else:
+            state, ys = self.layer.scan(state, hs)
         ys = self.dropout(ys) if self.dropout else ys
         return state, xs + ys if self.skip else ys
 
@@ -114,8 +127,9 @@ class AbstractStack(SequenceModel, Gathering, Layered, Selecting):
         width, mlp_ratio = options["hidden_size"], options["mlp_ratio"]
         require_positive(in_size=in_size, out_size=out_size, hidden_size=width)
         makers = _cycled(make_layer, options["layers"])
-        if mlp_ratio < 0:
-            raise ZooError(f"mlp_ratio must be 0 (for none) or positive, got {mlp_ratio}.")
+        for name in ("mlp_ratio", "canon"):
+            if options[name] < 0:
+                raise ZooError(f"{name} must be 0 (for none) or positive, got {options[name]}.")
         if options["tie"] and in_size != out_size:
             raise ZooError(
                 "tie makes the embedding the readout, so it needs as many outputs as inputs, "
@@ -128,24 +142,30 @@ class AbstractStack(SequenceModel, Gathering, Layered, Selecting):
         def dropout() -> Dropout | None:
             return Dropout(options["dropout"]) if options["dropout"] else None
 
-        def layer_and_mlp(make: MakeLayer, key: PRNGKeyArray) -> list[GatedLayer]:
+        def block(layer: GatedLayer, canon: CausalConv | None = None) -> Block:
+            return Block(layer, norm(), options["skip"], dropout=dropout(), canon=canon)
+
+        def layer_and_mlp(make: MakeLayer, key: PRNGKeyArray) -> list[Block]:
             input_key, layer_key, output_key = jax.random.split(key, 3)
             layer = GatedLayer(
                 make_gate(options["input_gate"], width, width, key=input_key),
                 _check_width(make(layer_key), width),
                 make_gate(options["output_gate"], width, width, key=output_key),
             )
+            canon = None
+            if options["canon"]:
+                canon = uniform_conv(width, options["canon"], key=jax.random.fold_in(key, 4))
             if not mlp_ratio:
-                return [layer]
+                return [block(layer, canon)]
             mlp = FeedForward(width, mlp_ratio * width, key=jax.random.fold_in(key, 3))
-            return [layer, GatedLayer(None, mlp, None)]
+            return [block(layer, canon), block(GatedLayer(None, mlp, None))]
 
         embedding_key, blocks_key, readout_key = jax.random.split(key, 3)
         self.embedding_dropout = dropout()
         self.blocks = tuple(
-            Block(layer, norm(), options["skip"], dropout=dropout())
+            each
             for make, key in zip(makers, jax.random.split(blocks_key, len(makers)), strict=True)
-            for layer in layer_and_mlp(make, key)
+            for each in layer_and_mlp(make, key)
         )
         self.norm = norm()
         if options["tie"]:
@@ -231,7 +251,7 @@ class AbstractStack(SequenceModel, Gathering, Layered, Selecting):
         first, matrix = self.blocks[0], self.embedding.weight
         if xs.ndim == 1 or isinstance(self.embedding, TiedEmbedding):
             return None
-        if first.norm or first.skip or first.dropout or self.embedding_dropout:
+        if first.norm or first.skip or first.canon or first.dropout or self.embedding_dropout:
             return None
         if matrix.shape[1] >= matrix.shape[0] or len(xs) == 1:
             return None

@@ -61,8 +61,8 @@ class GatedRNN(SequenceModel, Prunable, Shrinkable, Gathering, Selecting):
     """A real linear recurrence between two multiplicative gates.
 
     With `x̃ = [x; 1]`: `h_t = λ ⊙ h_{t-1} + (W_m x̃_t) ⊙ (W_x x̃_t)` and
-    `y_t = D((U_m h_t) ⊙ (U_x h_t))`. With `layers`, `norm`, `skip`, `mlp_ratio`, `tie` or
-    `dropout`, copies of that network are the layers of a backbone.
+    `y_t = D((U_m h_t) ⊙ (U_x h_t))`. With `layers`, `norm`, `skip`, `mlp_ratio`, `canon`,
+    `tie` or `dropout`, copies of that network are the layers of a backbone.
 
     Args:
         hidden_size: The number of recurrent units.
