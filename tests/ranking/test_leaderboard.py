@@ -63,8 +63,10 @@ def fingerprinted(candidate):
 
 @pytest.mark.slow
 def test_a_fingerprint_shows_an_equation_that_a_weight_of_zero_would_hide(cli, small_suite):
-    stored = fingerprinted(Candidate.matched(write_layer("ys + self.ballast * xs"), {"ballast": 1}))
-    for output, same in (("self.ballast * xs + ys", True), ("ys - self.ballast * xs", False)):
+    stored = fingerprinted(
+        Candidate.matched(write_layer("ys + self.ballast[0] * xs"), {"ballast": 1})
+    )
+    for output, same in (("self.ballast[0] * xs + ys", True), ("ys - self.ballast[0] * xs", False)):
         assert stored.is_of(Candidate(write_layer(output), {"ballast": 1}, stored.size)) == same
 
 
@@ -129,7 +131,7 @@ def test_the_page_has_misses_too_and_names_the_layers_without_a_row(small_suite,
     missing = text.splitlines()[0]
     assert "no row yet" in missing and "`lstm`" in missing and "`gla`" not in missing
     assert cells(text, "deltanet")[0] == ["0.51 ± 0.02", "–"]
-    assert cells(text, "parity") == [["83% (5 of 6)", "83% (5 of 6)", "33% (1 of 3)"]]
+    assert cells(text, "parity") == [["83% (5 of 6)"] * 2 + ["33% (1 of 3)"] * 2]
     outcomes = {
         "attention above every recurrent layer": "agrees for 2 of 3; unclear for gla",
         "deltanet above mamba": "disagrees",

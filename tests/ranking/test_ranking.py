@@ -200,8 +200,8 @@ def test_a_layer_that_always_diverges_gets_a_card_that_says_so(cli, made_up, und
 @pytest.mark.slow
 def test_the_files_of_a_card_keep_text_as_text_and_replace_only_their_own(cli, made_up):
     made_up.quality = lambda run: None if run.task == REGRESSION.task else 0.5
-    row("<b>$_ours", 0.5, 0.5, 0.5).write()
-    row("partial", 1, 1, None, skills=[PARITY]).write()
+    row("<b>$_ours", 0.5, 0.5, 0.5, state=50).write()
+    row("partial", 1, 1, None, state=500, skills=[PARITY]).write()
     replace(row("older", 1, 1, 1), suite=suite.VERSION - 1).write()
     arguments = ["rank", write_layer(), "-m", "note=<i>50% & $5", "--out", "out"]
     assert "2 of 3, tied with 2" in cli(*arguments).out

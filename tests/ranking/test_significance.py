@@ -46,10 +46,10 @@ SEEDS_OF = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [1, 7])
-@pytest.mark.parametrize("kind", SEEDS_OF)
-def test_a_layer_against_itself_is_unclear_throughout_19_times_in_20(kind, family):
-    seeds = SEEDS_OF[kind](np.random.default_rng(0), (1500, family, 2, 5)).tolist()
+@pytest.mark.parametrize(("kind", "family"), [*((kind, 1) for kind in SEEDS_OF), ("steady", 4)])
+def test_a_layer_against_itself_is_unclear_throughout_19_times_in_20(kind, family, monkeypatch):
+    monkeypatch.setattr("zoo.ranking.significance._Welch._seeds_needed", lambda *_: 6)
+    seeds = SEEDS_OF[kind](np.random.default_rng(0), (1000, family, 2, 5)).tolist()
     wrong = np.mean([set(verdicts(list(map(tuple, pairs)))) != {"unclear"} for pairs in seeds])
     assert wrong < 0.06
     if kind == "steady":

@@ -74,7 +74,7 @@ def compare(
         str, Option(metavar="parameters|state", help="With state, match both.")
     ] = "parameters",
     parameters: Annotated[
-        int | None, Option(help="The size of every arm [default: the suite's].")
+        int | None, Option(help="The size of the first arm [default: the suite's].")
     ] = None,
     seeds: Annotated[int | None, Option(help="How many seeds of each arm [default: 5].")] = None,
     seed: FirstSeed = 0,

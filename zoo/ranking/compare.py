@@ -72,7 +72,7 @@ def compare(
         task_options: That task's options.
         metric: The held-out metric of that task to compare, if not `loss`.
         match: `parameters`, or `state` to match the size of the state as well.
-        parameters: The size of every arm without its embedding and readout, if not the suite's.
+        parameters: The size of the first arm without its embedding and readout, if not the suite's.
         seeds: How many seeds of each arm are scored, if not five.
         seed: The first seed.
         budget: A factor on the number of steps.
@@ -106,9 +106,9 @@ def compare(
 
     with loading.pinned(), closing(Sweeper(folder, **execution)) as sweeper:
         sweeper.start()
-        candidates = [Candidate.matched(layer, options, size) for layer, options in layers]
+        candidates = _matched(layers, size)
         if match == "state":
-            candidates = _with_least_state(candidates, size)
+            candidates = _with_least_state(candidates)
         own_metric = None
         if task is None:
             chosen = [
@@ -171,7 +171,9 @@ def _read_arm(arm: Any) -> tuple[Any, dict[str, Any]]:
     """An arm's layer and its options."""
     if isinstance(arm, tuple) and len(arm) == 2 and isinstance(arm[1], Mapping):
         return arm[0], dict(arm[1])
-    found = _FIRST_OPTION.search(arm) if isinstance(arm, str) else None
+    if not isinstance(arm, str):
+        return arm, {}
+    found = _FIRST_OPTION.search(arm)
     if not found:
         return arm, {}
     try:
@@ -186,7 +188,13 @@ def _read_arm(arm: Any) -> tuple[Any, dict[str, Any]]:
     return arm[: found.start()], dict(word.split("=", 1) for word in words)
 
 
-def _with_least_state(candidates: Sequence[Candidate], parameters: int) -> list[Candidate]:
+def _matched(layers: Sequence[tuple[Any, Mapping[str, Any]]], parameters: int) -> list[Candidate]:
+    """The later arms follow the first one's size, so that a small variant of it keeps its width."""
+    first = Candidate.matched(*layers[0], parameters)
+    return [first, *(Candidate.matched(*layer, first.size.parameters) for layer in layers[1:])]
+
+
+def _with_least_state(candidates: Sequence[Candidate]) -> list[Candidate]:
     """Narrow all to the smallest state, since a wider layer would leave no room for an MLP."""
     for candidate in candidates:
         if candidate.size.state_grows:
@@ -199,6 +207,7 @@ def _with_least_state(candidates: Sequence[Candidate], parameters: int) -> list[
                 f"{candidate.label} has no state, so --match state does not apply to it."
             )
     least = min(candidate.size.state_size for candidate in candidates)
+    parameters = candidates[0].size.parameters
     return [
         x if x.size.state_size == least else x.with_state(least, parameters) for x in candidates
     ]

@@ -84,7 +84,9 @@ def state_figure(
             style = {"color": "black", "markerfacecolor": "white", "markeredgewidth": 0.7}
             marker = MARKERS[index % len(MARKERS)]
             panel.plot(*point, marker, markersize=4, label=_name(label), **style)
-    panel.set(xlabel="values in the state", ylabel="score", xscale="log", ylim=(-0.03, 1.05))
+    panel.set(xlabel="values in the state", ylabel="score", xscale="log")
+    scores = [x.score(curve) for x in (*baselines.values(), *(own.result for own in named))]
+    panel.set_ylim(-0.03, 0.05 + max(1, *scores))
     low, high = panel.get_xlim()
     panel.set_xlim(low / 1.5, high * 1.5)
     panel.set_xticks([4**n for n in range(16) if low / 1.5 <= 4**n <= high * 1.5] or [round(low)])
@@ -104,10 +106,10 @@ def seeds_figure(
         own: How many layers at the top have a colour of their own.
         are_scores: Whether they run from 0 to 1, as a skill's do.
     """
-    names = [_name(label, 36) for label in labels]
+    width, letters = (COLUMN, 24) if len(panels) <= 2 else (PAGE, 36)
+    names = [_name(label, letters) for label in labels]
     tops = np.cumsum([0, *(name.count("\n") + 1 for name in names)])
     heights = ((tops[:-1] + tops[1:]) / 2).tolist()
-    width = COLUMN if len(panels) <= 2 else PAGE
     figure = Figure((width, 0.6 + _LINE * tops[-1]), dpi=_DPI, layout="constrained")
     axes = figure.subplots(1, len(panels), squeeze=False)[0]
     for panel, (title, layers) in zip(axes, panels.items(), strict=True):
@@ -116,7 +118,8 @@ def seeds_figure(
         _draw_seeds(panel, layers, heights, own)
         panel.set(ylim=(tops[-1] + 0.2, -0.2), yticks=[])
         if are_scores:
-            panel.set(xlim=(-0.06, 1.06), xticks=[0, 0.5, 1], xticklabels=["0", "0.5", "1"])
+            panel.set_xticks([0, 0.5, 1], ["0", "0.5", "1"])
+            panel.set_xlim(-0.06, 0.06 + max([1, *(x for seeds in layers for x in seeds)]))
     axes[0].set_yticks(heights, names)
     for index, name in enumerate(axes[0].get_yticklabels()[:own]):
         name.set_color(_style(index)["color"])

@@ -126,15 +126,19 @@ def _separation_table(rows: Sequence[Row]) -> Table:
         alone = [differences([pair])[0].verdict != "unclear" for pair in pairs]
         together = [difference.verdict != "unclear" for difference in differences(pairs)]
         means = {label: result.score(skill.curve) for label, result in results.items()}
-        best = max(means.values())
-        near = [means[label] >= best - _NEAR_BEST for label in means if label in fixed]
-        lines.append([skill.name, _share(alone), _share(together), _share(near)])
+        recurrent = [mean for label, mean in means.items() if label in fixed]
+        near = [
+            [mean >= max(among) - _NEAR_BEST for mean in recurrent]
+            for among in (means.values(), recurrent)
+        ]
+        lines.append([skill.name, *map(_share, (alone, together, *near))])
     title = (
         "The pairs of rows that Welch's t-test tells apart at 5%: each pair alone, as zoo compare "
         "would, and with Holm's correction over all pairs. Then the recurrent rows that are within "
-        f"{_NEAR_BEST} of the best row."
+        f"{_NEAR_BEST} of the best row, and of the best recurrent row."
     )
-    return Table(title, ["skill", "told apart", "with Holm's correction", "near the best"], lines)
+    columns = ["skill", "told apart", "with Holm", "near the best", "near the best recurrent"]
+    return Table(title, columns, lines)
 
 
 def _share(flags: Sequence[bool]) -> str:

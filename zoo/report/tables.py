@@ -37,7 +37,7 @@ class Table:
         return text
 
     def latex(self, commands: Sequence[str] = ()) -> str:
-        """A table for the package booktabs. A comment follows each row with its command, if any."""
+        """A booktabs table, shrunk to fit the page. A comment after a row has its command."""
 
         def line(cells: Sequence[str]) -> str:
             return " & ".join(map(_escape_latex, cells)) + r" \\"
@@ -45,17 +45,24 @@ class Table:
         rows = [line(row) for row in self.rows]
         for index, command in enumerate(commands):
             rows[index] += f" % {_printable(command)}"
+        widths = [max(map(len, cells)) for cells in zip(self.columns, *self.rows, strict=True)]
+        columns = "".join("l" if x <= _LONG_CELL else r"p{0.3\linewidth}" for x in widths)
         lines = [
+            r"% Needs \usepackage{booktabs,graphicx}.",
             r"\begin{table*}",
             r"\centering\footnotesize",
             rf"\caption{{{_escape_latex(self.title)}}}",
-            rf"\begin{{tabular}}{{{'l' * len(self.columns)}}}",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+            rf"\begin{{tabular}}{{{columns}}}",
             *(r"\toprule", line(self.columns), r"\midrule", *rows, r"\bottomrule"),
-            r"\end{tabular}",
+            r"\end{tabular}}",
             r"\end{table*}",
         ]
         return "\n".join(lines) + "\n"
 
+
+_LONG_CELL = 45
+"""A column with more characters in a cell wraps in LaTeX."""
 
 _LATEX = {
     **{character: rf"\{character}" for character in "&%$#_{}"},
