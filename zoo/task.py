@@ -272,4 +272,14 @@ def is_finite(task: Task) -> bool:
 
 def sequence_length(task: Task) -> int:
     """The number of positions in an example."""
-    return eqx.filter_eval_shape(lambda: task.sample(jax.random.key(0))).inputs.shape[0]
+    return example_outline(task).inputs.shape[0]
+
+
+def example_outline(task: Task) -> Example:
+    """An example with shapes in place of its arrays. The task may be an `eval_shape` of one."""
+    return eqx.filter_eval_shape(_any_example, task)
+
+
+@eqx.filter_jit  # Never compiled. It caches the trace.
+def _any_example(task: Task) -> Example:
+    return task.sample(jax.random.key(0))

@@ -43,13 +43,13 @@ def in_this_process(monkeypatch):
     """Work goes to no worker. Returns those that were given out."""
     given = []
 
-    def run(_pool, groups, on_end):
+    def add(pool, groups, _first):
         for order in (order for group in groups.values() for order in group):
             given.append(order)
             order.execute()
-            on_end(order)
+            pool.ended.append(order)
 
-    monkeypatch.setattr("zoo.experiments.pool.Pool.run", run)
+    monkeypatch.setattr("zoo.experiments.pool.Pool.add", add)
     return given
 
 
@@ -232,16 +232,12 @@ def test_after_an_edit_resume_refuses_and_reports_keep_the_two_apart(cli, files)
 
 @pytest.mark.slow
 def test_an_edit_while_a_sweep_runs_is_refused_by_a_new_worker_alone(files):
-    sweep = Sweep("mine.py:Mine", "icl-regression", seeds=3, steps=2, optimizer="sgd")
-    with closing(Sweeper("out", workers=1)) as sweeper:
-
-        def progress(_run, ended, _total):
-            edit("helper.py")
-            if ended == 2:
-                sweeper.pool.close()
-
-        sweeper.progress = progress
-        runs = sweeper.run([sweep])
+    sweep = Sweep("mine.py:Mine", "icl-regression", seeds=2, steps=2, optimizer="sgd")
+    with loading.pinned(), closing(Sweeper("out", workers=1)) as sweeper:
+        sweeper.progress = lambda *_: edit("helper.py")
+        runs = sweeper.run([replace(sweep, seeds=[0])]) + sweeper.run([replace(sweep, seeds=[1])])
+        sweeper.pool.close()
+        runs += sweeper.run([replace(sweep, seeds=[2])])
     assert [run.status for run in runs] == ["done", "done", "failed"]
     assert "helper.py changed" in runs[2].error
 

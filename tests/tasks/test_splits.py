@@ -27,7 +27,7 @@ from zoo.task import with_one_hot
 from zoo.training.batches import draw, held_out
 from zoo.training.losses import batch_loss
 from zoo.training.planning import plan
-from zoo.training.scoring import score
+from zoo.training.scoring import measure
 from zoo_tasks.mqar import MultiQueryRecall
 
 MQAR = {"vocab_size": 16, "length": 8, "pairs": 2}
@@ -221,7 +221,7 @@ def test_a_split_of_several_batches_is_scored_whole_and_once():
                 jnp.zeros((16, 1)), jnp.full((16, 1), jnp.sqrt(2.0 * index)), jnp.ones(16)
             )
 
-    assert score(Leaky(1, 1, key=KEY), Counted(key=KEY), KEY)["loss"] == pytest.approx(300)
+    assert measure(Leaky(1, 1, key=KEY), Counted(key=KEY), KEY).scores["loss"] == pytest.approx(300)
 
 
 @pytest.mark.slow

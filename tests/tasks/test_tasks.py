@@ -11,7 +11,7 @@ from support import BUILT_IN_TASKS, KEY, assert_close, tiered
 import zoo
 from zoo.task import with_one_hot
 from zoo.training.losses import position_metrics
-from zoo.training.scoring import score, score_baselines
+from zoo.training.scoring import measure, measure_baselines
 from zoo_tasks._least_squares import least_squares
 
 
@@ -65,7 +65,8 @@ def test_token_tasks_keep_their_released_data_and_draw_it_as_ids(name, digest):
 @pytest.mark.parametrize("scale", tiered([1, 2], quick=[1]))
 def test_gradient_descent_matches_its_closed_form(scale):
     task = zoo.create_task("icl-regression", key=KEY, weight_scale=scale)
-    layer, baselines = score(task.reference(), task, KEY), score_baselines(task, KEY)
+    layer = measure(task.reference(), task, KEY).scores
+    baselines = {name: x.scores for name, x in measure_baselines(task, KEY).items()}
     assert task.learning_rate == pytest.approx(1 / 14.8)
     for name, wanted in (("gd", 0.5 * (1 - 12 / 14.8)), ("zero", 0.5)):
         assert abs(baselines[name]["loss"] - scale * wanted) < 3 * baselines[name]["loss_stderr"]

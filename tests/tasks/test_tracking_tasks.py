@@ -15,7 +15,7 @@ from zoo.training import Recipe, Stage
 from zoo.training.assessment import repeated_share, sequences
 from zoo.training.batches import draw
 from zoo.training.compiling import run_once
-from zoo.training.scoring import by_position, score, score_baselines
+from zoo.training.scoring import measure, measure_baselines
 
 ORDERS = {"Z2": 2, "Z60": 60, "S3": 6, "S4": 24, "A5": 60, "S5": 120}
 
@@ -156,13 +156,14 @@ class ParityOfFirst(zoo.SequenceModel):
 @pytest.mark.slow
 def test_a_sequence_counts_once_and_only_if_it_is_right_throughout():
     task = zoo.create_task("word-problem", key=KEY, group="Z2", min_length=1, length=10)
-    scores, baselines = score(ParityOfFirst(), task, KEY), score_baselines(task, KEY)
+    scores, by_position = measure(ParityOfFirst(), task, KEY)
+    baselines = {name: x.scores for name, x in measure_baselines(task, KEY).items()}
     assert abs(scores["sequence_accuracy"] - 0.4) < 3 * scores["sequence_accuracy_stderr"] < 0.02
     assert scores["accuracy"] == pytest.approx(34 / 55, abs=0.01)
     assert scores["scaled_accuracy"] == pytest.approx(2 * scores["accuracy"] - 1)
     assert baselines["chance"]["scaled_accuracy"] == baselines["chance"]["sequence_accuracy"] == 0
     assert baselines["chance"]["loss"] == pytest.approx(math.log(2))
-    assert by_position(ParityOfFirst(), task, KEY).accuracy == [1] * 4 + [0] * 6
+    assert by_position["accuracy"] == [1] * 4 + [0] * 6
 
 
 def test_short_examples_do_not_make_the_long_ones_seem_memorised():

@@ -225,21 +225,20 @@ def test_a_sweep_that_has_room_trains_rates_and_seeds_as_one_batch(tmp_path):
 from zoo.experiments import Sweep, pool, run_sweep, work
 from zoo.training import steppers
 
-def run_here(_pool, groups, on_end):
+def run_here(self, groups, _first):
     for group in groups.values():
         work.execute_batch(group)
-        for item in group:
-            on_end(item)
+        self.ended += group
 
 start = steppers.first_order
 steppers.first_order = lambda *a, **k: print(len(k["stages"])) or start(*a, **k)
-pool.Pool.run = run_here
+pool.Pool.add = run_here
 grid = Sweep("elman", "icl-regression", seeds=2, lr=[0.01, 0.03], steps=6, optimizer="adamw")
 run_sweep(grid, "sweep")
 """
     variables = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=variables)
-    assert printed.split() == [b"4"]
+    assert set(printed.split()) == {b"4"}
     wanted = {"predictor": "model", "split": "eval", "metric": "loss"}.items()
     rows = [row for row in zoo.results(tmp_path / "sweep") if wanted <= row.items()]
     losses = {(row["lr"], row["seed"]): row["value"] for row in rows}

@@ -1,7 +1,7 @@
 """The runs that a sweep needs: which of them exist already, and the checks on the others."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,42 +38,48 @@ class PlannedRun:
 
 
 class Plan:
-    """The runs of a grid's points. Making it checks each point that has no run yet.
+    """The runs of the points that a sweep was given. It remembers what it has checked.
 
     Args:
-        points: The grid.
         out: The sweep's folder.
         device: What the runs are told to train on: `auto`, `cpu` or `gpu`.
         platform: What `device` resolves to, which decides the ops' algorithms and their memory.
         memory: The bytes that a run may take there.
+        curves: Whether each run gets its figures.
     """
 
-    def __init__(
-        self, points: Sequence[Point], out: Path, device: str, platform: str, memory: int
-    ) -> None:
+    def __init__(self, out: Path, device: str, platform: str, memory: int, curves: bool) -> None:
         self.out, self.device, self.platform, self.memory = out, device, platform, memory
-        self.runs: dict[str, PlannedRun] = {}
-        self.searches: dict[Point, dict[float, list[PlannedRun]]] = {}
+        self.curves = curves
         self.footprints: dict[str, Footprint] = {}
         self.checked: set[str] = set()
-        for point in points:
-            if point.job.search:
-                self.searches[point] = {}
-            else:
-                self._add(point)
-        self.extend_searches()
+        self.searches: dict[Point, dict[float, list[PlannedRun]]] = {}
 
-    def extend_searches(self) -> None:
-        """Add the runs at each search's next learning rates, given its results so far."""
-        for point, tried in self.searches.items():
+    def add(self, points: Sequence[Point]) -> list[PlannedRun]:
+        """The points' runs, checked unless they exist. A search gives those of its first round."""
+        runs = [run for point in points if not point.job.search for run in self._runs(point)]
+        searches = {point: {} for point in points if point.job.search}
+        runs += self._extend(searches)
+        self.searches |= searches
+        return distinct(runs)
+
+    def extend_searches(self) -> list[PlannedRun]:
+        """The runs at each search's next learning rates. All its earlier runs must have ended."""
+        return distinct(self._extend(self.searches))
+
+    def _extend(self, searches: Mapping[Point, dict[float, list[PlannedRun]]]) -> list[PlannedRun]:
+        added = []
+        for point, tried in searches.items():
             costs = {
                 lr: Cost.of([result for run in runs for result in run.results()])
                 for lr, runs in tried.items()
             }
             for lr in next_lrs(grid_around(point.job.config.recipe.stages[0].lr), costs):
-                tried[lr] = self._add(point.with_lr(lr))
+                tried[lr] = self._runs(point.with_lr(lr))
+                added += tried[lr]
+        return added
 
-    def _add(self, point: Point) -> list[PlannedRun]:
+    def _runs(self, point: Point) -> list[PlannedRun]:
         planned, eval_data = [], _digest_of_eval_data(point)
         for name, job in point.runs.items():
             run, stored = self._find(name, job)
@@ -85,9 +91,9 @@ class Plan:
                 eval_options=point.eval_options,
                 eval_data=eval_data,
                 analyze=point.analyze,
+                curves=self.curves,
             )
-            new = PlannedRun(run, point, new_record(job, footprint), item)
-            planned.append(self.runs.setdefault(run.path.name, new))  # Grids may overlap.
+            planned.append(PlannedRun(run, point, new_record(job, footprint), item))
             to_score = point.eval_options and (not stored or "evaluate" in item.remaining())
             if to_score and self._is_unchecked(job.config.identity_without_lr, point.eval_options):
                 scoring_jobs(point.job, point.eval_options, footprint, self.memory)
@@ -126,6 +132,14 @@ class Plan:
         is_new = repr(subject) not in self.checked
         self.checked.add(repr(subject))
         return is_new
+
+
+def distinct(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
+    """The first of each folder, since grids may overlap."""
+    first: dict[Path, PlannedRun] = {}
+    for planned in runs:
+        first.setdefault(planned.run.path, planned)
+    return list(first.values())
 
 
 def _digest_of_eval_data(point: Point) -> str | None:

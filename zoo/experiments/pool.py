@@ -8,7 +8,7 @@ import math
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing import resource_tracker
@@ -37,20 +37,37 @@ class Pool:
     def __init__(self, devices: Sequence[Any], workers: int | None) -> None:
         self.devices, self.slots = devices, _slots(devices, workers)
         self.workers: dict[int, _Worker] = {}
+        self.waiting: dict[str, list[Sequence[WorkItem]]] = {}
+        self.ended: list[WorkItem] = []
+
+    def start(self) -> None:
+        """Start every worker now, so that its imports are done when the work comes."""
+        for index, slot in enumerate(self.slots):
+            if index not in self.workers:
+                self.workers[index] = _Worker(slot)
+
+    def add(self, groups: Mapping[str, Sequence[WorkItem]], first: bool) -> None:
+        """Queue items, with `first` ahead of the rest. Those of one group share compiled code."""
+        for name, group in groups.items():
+            old, new = self.waiting.get(name, []), self._batches(group, len(groups))
+            self.waiting[name] = new + old if first else old + new
+        if first:
+            self.waiting = {name: self.waiting[name] for name in (*groups, *self.waiting)}
+        self._collect()  # A worker may have been killed since the last call.
+        self._assign()
 
     @interrupts.deferred()
-    def run(
-        self, groups: Mapping[str, Sequence[WorkItem]], on_end: Callable[[WorkItem], None]
-    ) -> None:
-        """Execute every item. Those of one group, in this call or a later, share compiled code."""
-        waiting = {name: self._batches(group, len(groups)) for name, group in groups.items()}
+    def wait(self) -> list[WorkItem]:
+        """The next items to end, or none if there is no work. Their workers go on at once."""
         try:
-            self._collect(on_end)  # A worker may have been killed since the last call.
-            while waiting or any(worker.items for worker in self.workers.values()):
-                self._assign(waiting)
-                wait([worker.calls for worker in self.workers.values()], timeout=0.05)
+            while True:
                 interrupts.check()
-                self._collect(on_end)
+                self._collect()
+                self._assign()
+                if self.ended or not any(worker.items for worker in self.workers.values()):
+                    ended, self.ended = self.ended, []
+                    return ended
+                wait([worker.calls for worker in self.workers.values()], timeout=0.05)
         except BaseException:
             self.close()  # While signals are deferred, so that the runs are saved.
             raise
@@ -69,7 +86,8 @@ class Pool:
         count = min(math.ceil(len(self.slots) / groups), len(group))
         return [group[i::count] for i in range(count)]
 
-    def _assign(self, waiting: dict[str, list[Sequence[WorkItem]]]) -> None:
+    def _assign(self) -> None:
+        waiting = self.waiting
         for index, slot in enumerate(self.slots):
             if not waiting:
                 return
@@ -84,15 +102,14 @@ class Pool:
                 if not waiting[name]:
                     del waiting[name]
 
-    def _collect(self, on_end: Callable[[WorkItem], None]) -> None:
+    def _collect(self) -> None:
         for index, worker in list(self.workers.items()):
             is_alive = worker.process.is_alive()
             ended = worker.finished() if is_alive else worker.abandoned()
             # A failure, such as a fault on the GPU, can leave the process unusable.
             if not is_alive or any(item.run.read_error() for item in ended):
                 self.workers.pop(index).close()
-            for item in ended:
-                on_end(item)
+            self.ended += ended
 
 
 def next_group(left: Mapping[str, int], own: set[str], compiled: set[str]) -> str:

@@ -1,9 +1,9 @@
 """Running a sweep: check everything, make the runs' folders, and finish what is unfinished."""
 
-import itertools
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,7 @@ import jax
 from zoo._validation import dump
 from zoo.errors import ZooError, require_positive
 from zoo.experiments.grid import Sweep, expand
-from zoo.experiments.planning import Plan, PlannedRun
+from zoo.experiments.planning import Plan, PlannedRun, distinct
 from zoo.experiments.pool import Pool
 from zoo.experiments.slurm import Slurm
 from zoo.experiments.work import WorkItem
@@ -83,7 +83,19 @@ def run_sweep(
 
 
 class Sweeper:
-    """Runs sweeps in one folder, one after another, on the same workers. See `run_sweep`."""
+    """Trains sweeps in one folder on the same workers, and takes more while they train.
+
+    The arguments are those of `run_sweep`. Without `curves` the runs get no figures, which take
+    about a second each; `zoo resume` draws those of any run.
+
+    Example:
+        ```python
+        with closing(Sweeper("runs/mine")) as sweeper:
+            sweeper.submit([Sweep("lstm", "mqar", lr=[3e-3, 1e-2])])
+            for run in sweeper.as_ended():
+                print(run.run_dir, run.status)  # This may submit more.
+        ```
+    """
 
     def __init__(
         self,
@@ -92,82 +104,146 @@ class Sweeper:
         workers: int | None = None,
         cluster: Slurm | None = None,
         progress: Callable[[SweptRun, int, int], None] | None = None,
+        curves: bool = True,
     ) -> None:
         require_positive(workers=workers)
         self.out, self.cluster, self.progress = Path(out).expanduser(), cluster, progress
         self.device = cluster.device(device) if cluster else device
         devices = select_devices("cpu" if cluster else device)
-        self.platform = "gpu" if self.device == "gpu" else devices[0].platform
+        platform = "gpu" if self.device == "gpu" else devices[0].platform
         self.host = devices[0]
         with suppress(ZooError):  # JAX_PLATFORMS may leave the CPU out.
             self.host = select_devices("cpu")[0]
-        self.memory = _ASSUMED_NODE_MEMORY if cluster else memory_limit(devices[0])
-        self.pool = Pool(devices, workers)
+        memory = _ASSUMED_NODE_MEMORY if cluster else memory_limit(devices[0])
+        self.plan = Plan(self.out, self.device, platform, memory, curves)
+        self.pool, self.lock = Pool(devices, workers), ExitStack()
+        self.queued: list[PlannedRun] = []  # All so far, in order.
+        self.listed = 0  # How many of those `sweep.json` has.
+        # For each folder that is being worked on, that request and any later ones.
+        self.due: dict[Path, list[PlannedRun]] = {}
+        self.for_cluster: dict[str, list[WorkItem]] = {}
+        self.in_memory: deque[WorkItem] = deque()
+        self.unreported: deque[SweptRun] = deque()
+        self.executed = 0
+
+    def start(self) -> None:
+        """Start the workers ahead of the first run, whose wait for their imports that saves."""
+        if not self.cluster:
+            self.pool.start()
 
     def close(self) -> None:
-        self.pool.close()
+        """Stop the workers, which save their runs, and let go of the folder."""
+        with self.lock:
+            self.pool.close()
 
     def run(self, grids: Sequence[Sweep], dry_run: bool = False) -> list[SweptRun]:
+        """Finish the grids' runs, and return their states."""
+        if dry_run:
+            return [_describe(planned) for planned in self._checked(grids, dry_run=True)]
+        earlier = len(self.queued)
+        self._queue(self._checked(grids))
+        for _ in self.as_ended():
+            pass
+        return [_describe(planned) for planned in distinct(self.queued[earlier:])]
+
+    def submit(self, grids: Sequence[Sweep], first: bool = False) -> list[SweptRun]:
+        """Check and queue the grids' runs, with `first` ahead of those that wait, and list them."""
+        runs = self._checked(grids)
+        self._queue(runs, first)
+        return [_describe(planned) for planned in runs]
+
+    def as_ended(self) -> Iterator[SweptRun]:
+        """Each run as it ends, once for each time that it was submitted, until none is left.
+
+        A free worker gets its next run only in here or in `submit`.
+        """
+        while True:
+            if self.listed < len(self.queued):
+                write_manifest(self.out, {x.run.path.name: x.record for x in self.queued})
+                self.listed = len(self.queued)
+            if self.unreported:
+                yield self.unreported.popleft()
+            elif self.due:
+                self._wait()
+            elif not self._extend_searches():
+                return
+
+    def _checked(self, grids: Sequence[Sweep], dry_run: bool = False) -> list[PlannedRun]:
         # The checks stay off the GPUs, whose memory is the workers'.
         with jax.default_device(self.host):
             require_fresh_library()
             points = [point for grid in grids for point in expand(grid)]
-            check_manifest(self.out)
+            if not self.queued:
+                check_manifest(self.out)
             if self.cluster and not dry_run:
                 self.cluster.check(self.out)
             if self.cluster and not all(point.is_portable for point in points):
                 raise ZooError("Slurm needs models and tasks that are installed or named by path.")
-            plan = Plan(points, self.out, self.device, self.platform, self.memory)
-            if not dry_run:
-                self._run_in_rounds(plan)
-            return [_describe(planned) for planned in plan.runs.values()]
+            return self.plan.add(points)
 
-    def _run_in_rounds(self, plan: Plan) -> None:
-        """After the first round, only searches for a learning rate add runs."""
-        try:
-            self.out.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise ZooError(f"cannot write to {self.out}: {error.strerror}.") from None
-        with exclusive(self.out, "sweep"):
-            handled = 0
-            while handled < len(plan.runs):
-                write_manifest(self.out, {name: x.record for name, x in plan.runs.items()})
-                self._finish(list(plan.runs.values())[handled:])
-                handled = len(plan.runs)
-                plan.extend_searches()
+    def _extend_searches(self) -> bool:
+        with jax.default_device(self.host):
+            runs = self.plan.extend_searches()
+        self._queue(runs)
+        return bool(runs)
 
-    def _finish(self, runs: Sequence[PlannedRun]) -> None:
-        due: dict[RunDirectory, PlannedRun] = {}
+    def _queue(self, runs: Sequence[PlannedRun], first: bool = False) -> None:
+        if runs and not self.queued:
+            try:
+                self.out.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise ZooError(f"cannot write to {self.out}: {error.strerror}.") from None
+            self.lock.enter_context(exclusive(self.out, "sweep"))
+        self.queued += runs
         for planned in runs:
             if not planned.run.exists():
                 RunDirectory.create(planned.run.path, planned.record)
-            try:
-                if planned.item.remaining():
-                    due[planned.item.run] = planned
-            except ZooError as damaged:
-                warnings.warn(str(damaged), stacklevel=5)
+        self._hand_out(runs, first)
 
-        groups: dict[str, list[WorkItem]] = {}
-        in_memory: list[WorkItem] = []
-        for planned in due.values():
-            if planned.point.is_portable:
-                groups.setdefault(planned.record.identity_without_lr, []).append(planned.item)
+    def _hand_out(self, runs: Iterable[PlannedRun], first: bool) -> None:
+        groups: dict[str, list[WorkItem]] = self.for_cluster if self.cluster else {}
+        for planned in runs:
+            item = planned.item
+            if item.run.path in self.due:
+                self.due[item.run.path].append(planned)
+            elif not _has_work(item):
+                self.unreported.append(_describe(planned))
             else:
-                in_memory.append(planned.item)
-        ended = itertools.count(1)
+                self.due[item.run.path] = [planned]
+                if planned.point.is_portable:
+                    groups.setdefault(planned.record.identity_without_lr, []).append(item)
+                else:
+                    self.in_memory.append(item)
+        if not self.cluster:
+            self.pool.add(groups, first)
 
-        def on_end(item: WorkItem) -> None:
-            if self.progress:
-                self.progress(_describe(due[item.run]), next(ended), len(due))
-
+    def _wait(self) -> None:
+        """Until some work has ended. On Slurm that is all that has been queued."""
         if self.cluster:
-            self.cluster.run(list(groups.values()), self.out, on_end)
-        else:
-            self.pool.run(groups, on_end)
-        for item in in_memory:
+            groups, self.for_cluster = self.for_cluster, {}
+            return self.cluster.run(list(groups.values()), self.out, self._end)
+        if not (ended := self.pool.wait()):
+            ended = [self.in_memory.popleft()]
             with jax.default_device(self.pool.devices[0]):
-                item.execute()
-            on_end(item)
+                ended[0].execute()
+        for item in ended:
+            self._end(item)
+
+    def _end(self, item: WorkItem) -> None:
+        planned, *later = self.due.pop(item.run.path)
+        self.unreported.append(ended := _describe(planned))
+        self._hand_out(later, first=True)
+        self.executed += 1
+        if self.progress:
+            self.progress(ended, self.executed, self.executed + len(self.due))
+
+
+def _has_work(item: WorkItem) -> bool:
+    try:
+        return bool(item.remaining())
+    except ZooError as damaged:
+        warnings.warn(str(damaged), stacklevel=7)
+        return False
 
 
 def _describe(planned: PlannedRun) -> SweptRun:

@@ -29,11 +29,13 @@ class WorkItem:
     eval_data: str | None
     """A digest of the data files that `eval_options` name."""
     analyze: bool | list[str]
+    curves: bool = True
+    """Whether the run gets its figures."""
 
     def remaining(self) -> list[str]:
         """Which of `train`, `evaluate` and `analyze` are still to do."""
         record, remaining = self.run.read(), []
-        if not record.is_finished or not (self.run.path / CURVE_FILE).exists():
+        if not record.is_finished or (self.curves and not (self.run.path / CURVE_FILE).exists()):
             remaining.append("train")
         if self.eval_options and not self._is_scored(record):
             remaining.append("evaluate")
@@ -59,8 +61,10 @@ class WorkItem:
     def _do(self, remaining: list[str]) -> None:
         path = self.run.path
         code = {"model": self.code.model, "task": self.code.task, "layer": self.code.layer}
-        if "train" in remaining:
+        if "train" in remaining and self.curves:
             zoo.resume(path, device=self.device, optimizer=self.code.optimizer, **code)
+        elif "train" in remaining:
+            resume_together([path], self.code, select_devices(self.device))
         require_unedited(self.run, stored_job(self.run, self.code))
         if "evaluate" in remaining:
             result = zoo.evaluate(path, task_options=self.eval_options, device=self.device, **code)

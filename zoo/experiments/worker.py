@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import warnings
+from importlib import import_module
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -39,6 +40,7 @@ def serve(calls: Any, lifeline: Any, path: list[str], core: int | None) -> None:
     gc.set_threshold(200_000)  # As in the command's own process.
     warnings.showwarning = compile_cache.show_warning
     try:
+        import_module("zoo.experiments.work")  # Seconds, which need not wait for the first call.
         while True:
             call = calls.recv()
             call()

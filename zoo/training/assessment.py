@@ -16,7 +16,7 @@ from zoo.training.batches import draw, held_out, key_for, training_examples
 from zoo.training.causality import looks_ahead, unsaturated
 from zoo.training.compiling import run_once
 from zoo.training.examples import BadExample, count_fault, value_fault
-from zoo.training.scoring import Scores, by_position, held_out_size, score
+from zoo.training.scoring import Measurement, held_out_size, measure
 
 _LOOKS_AHEAD = (
     "the model is not causal: at length {length}, an output depends on a later input{when}. "
@@ -52,7 +52,7 @@ def assess(
     task: Task,
     seed: int,
     step: int,
-    baselines: dict[str, Scores],
+    baselines: dict[str, Measurement],
     progress: Callable[[float], None],
     trained_on: Task | None = None,
 ) -> tuple[SeedResult, ByPosition | None]:
@@ -71,7 +71,7 @@ def assess(
 
     key, seen = key_for(seed, "evaluation"), list[int]()
     try:
-        scores = score(
+        scores, curves = measure(
             model,
             task,
             key,
@@ -79,7 +79,7 @@ def assess(
             progress=lambda share: progress(share / 2),
             watch=lambda batch: seen.extend(map(hash, sequences(batch))),
         )
-        validation = score(
+        validation, _ = measure(
             model,
             task,
             key_for(seed, "validation"),
@@ -92,12 +92,15 @@ def assess(
     if not (math.isfinite(scores["loss"]) and math.isfinite(validation["loss"])):
         error = f"the model's outputs are not finite on held-out sequences of length {length}."
         return _unscored(seed, "diverged", step, model, error), None
-    parameters = parameter_count(model)
-    result = SeedResult(seed, "done", step, scores, baselines, validation, parameters, model)
+    parameters, others = parameter_count(model), {name: x.scores for name, x in baselines.items()}
+    result = SeedResult(seed, "done", step, scores, others, validation, parameters, model)
     if not is_finite(task):
         repeated = repeated_share(seen, trained_on or task, seed, config.recipe, step)
         result = replace(result, repeated=repeated)
-    return result, by_position(model, task, key, size)
+    if not task.position_label:
+        return result, None
+    losses = {name: x.by_position["loss"] for name, x in baselines.items()}
+    return result, ByPosition(task.position_label, curves["loss"], losses, curves.get("accuracy"))
 
 
 def sequences(batch: Example) -> Iterator[bytes]:

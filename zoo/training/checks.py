@@ -30,19 +30,22 @@ from zoo.training.compiling import run_once
 from zoo.training.examples import count_fault, value_fault
 from zoo.training.fingerprint import map_weights
 from zoo.training.job import Job
-from zoo.training.losses import batch_loss, model_sums
-from zoo.training.step import apply_update, hyperparameters, training_loss
+from zoo.training.losses import Criterion, batch_loss, model_metrics
+from zoo.training.optimizers import Optimizer
+from zoo.training.step import Hyperparameters, apply_update, hyperparameters, training_loss
 
 _CHECKED_BATCHES, _SEARCHED_BATCHES = 5, 400
 
 
-def check_shapes(
-    job: Job, memory: int, batch_size: int | None = None, device: Any = None
-) -> Footprint:
-    """Trace a training step on shapes alone, and refuse one that needs more than `memory` bytes."""
+def check_shapes(job: Job, memory: int, device: Any = None) -> Footprint:
+    """Trace a training step on shapes alone, and refuse one that needs more than `memory` bytes.
+
+    A job that only scores is tried on two sequences, and without its optimisers.
+    """
     model, task, target = job.model_outline, job.task_outline, job.config.stop_at
     key = jax.eval_shape(lambda: jax.random.key(0))
-    batch_size = batch_size or max(stage.batch_size for stage in job.config.recipe.stages)
+    stages = job.config.recipe.stages
+    batch_size = 2 if job.trained_as else max(stage.batch_size for stage in stages)
     with blame(str(job.model)):
         needed = bytes_to_train(model) + size_in_bytes(task)
     require_room(needed, memory)
@@ -56,15 +59,16 @@ def check_shapes(
         needed += size_in_bytes(kept)
         require_room(needed, memory)
         _check_weights(job, model)
-        _check_optimizers(job, model)
+        if not job.trained_as:
+            _check_optimizers(job, model)
         if target:
-            sums, _ = eqx.filter_eval_shape(
-                lambda model, task, key: model_sums(model, task, draw(task, key, 2)),
+            metrics = eqx.filter_eval_shape(
+                lambda model, task, key: model_metrics(model, task, draw(task, key, 2)),
                 model,
                 task,
                 key,
             )
-            known = [*sums, *task.objective.throughout()]
+            known = [*metrics.values, *task.objective.throughout()]
             if target.metric not in known:
                 nearest = suggest(target.metric, known)
                 raise ZooError(f"{job.task} has no metric '{target.metric}' to stop at. {nearest}")
@@ -157,7 +161,8 @@ def _try_gradient(model: SequenceModel, task: Task, key: PRNGKeyArray, batch_siz
     """What the backward pass keeps."""
     batch = draw(task, key, batch_size)
     params, fixed = eqx.partition(model, trainable(model))
-    _, backward = jax.vjp(lambda params: training_loss(params, fixed, task, batch, key), params)
+    criterion = Criterion.of(task)
+    _, backward = jax.vjp(lambda x: training_loss(x, fixed, criterion, batch, key), params)
     return jax.tree.leaves(backward), batch
 
 
@@ -174,17 +179,21 @@ def _check_weights(job: Job, model: SequenceModel) -> None:
 
 
 def _check_optimizers(job: Job, model: SequenceModel) -> None:
-    def update(optimizer: Any, stage: Any, params: Any) -> Any:
-        count = jnp.zeros((), int)
-        return apply_update(optimizer, stage, count, params, params, optimizer.init(params))
-
     params, objective = eqx.filter(model, trainable(model)), job.task_outline.objective
     for stage in job.config.recipe.stages:
         if stage.optimizer == SECOND_ORDER and not isinstance(objective, SquaredError):
             raise ZooError(f"{SECOND_ORDER} needs a squared error, which {job.task} does not have.")
         if stage.optimizer in job.optimizers:
             with blame(str(job.optimizers[stage.optimizer])):
-                eqx.filter_eval_shape(update, job.optimizer(stage), hyperparameters(stage), params)
+                eqx.filter_eval_shape(
+                    _try_update, job.optimizer(stage), hyperparameters(stage), params
+                )
+
+
+@eqx.filter_jit  # Never compiled. It caches the trace, which a sweep's tasks then share.
+def _try_update(optimizer: Optimizer, hyper: Hyperparameters, params: Any) -> Any:
+    count = jnp.zeros((), int)
+    return apply_update(optimizer, hyper, count, params, params, optimizer.init(params))
 
 
 def bytes_to_train(model: SequenceModel) -> int:

@@ -1,12 +1,13 @@
-"""How hard XLA works on a function for a CPU, by how often that will run."""
+"""Compiling a function, and how hard XLA works on it for a CPU, by how often it will run."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
 from zoo.ops.method import current_platform
 
@@ -25,6 +26,9 @@ _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 # A training step compiles 10 to 20% faster with this, and runs as fast or up to a quarter faster.
 _FAST_COMPILE = {"xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE"}
 
+OFTEN = {_LEVEL: 1} | _OLDER_EMITTERS
+"""The options of `run_often`."""
+
 
 def run_once(function: Callable[..., T]) -> Callable[..., T]:
     """`filter_jit` for work that takes longer to compile than to run."""
@@ -33,7 +37,7 @@ def run_once(function: Callable[..., T]) -> Callable[..., T]:
 
 def run_often(function: Callable[..., T]) -> Callable[..., T]:
     """`filter_jit` for work that runs some hundred times."""
-    return _on_first_call(function, {_LEVEL: 1} | _OLDER_EMITTERS)
+    return _on_first_call(function, OFTEN)
 
 
 def run_scoring(function: Callable[..., T]) -> Callable[..., T]:
@@ -42,9 +46,63 @@ def run_scoring(function: Callable[..., T]) -> Callable[..., T]:
 
 
 def run_throughout(function: Callable[..., T], platform: str, small: bool) -> Callable[..., T]:
-    """`filter_jit` for training steps. LLVM's higher levels take twice as long and gain nothing."""
-    options = {_LEVEL: 1} | _WIDE_VECTORS | _FAST_COMPILE | (_NO_YNNPACK if small else {})
-    return _jit(function, options, platform)
+    """`filter_jit` for training steps."""
+    return _jit(function, step_options(small), platform)
+
+
+def step_options(small: bool) -> dict[str, Any]:
+    """For training steps. LLVM's higher levels take twice as long and gain nothing."""
+    return {_LEVEL: 1} | _WIDE_VECTORS | _FAST_COMPILE | (_NO_YNNPACK if small else {})
+
+
+class Skeleton(NamedTuple):
+    """A tree without its arrays, which can be the key of a cache."""
+
+    structure: Any
+    leaves: tuple[Any, ...]
+    """`None` stands for an array."""
+
+    @classmethod
+    def of(cls, tree: PyTree) -> "Skeleton":
+        leaves, structure = jax.tree.flatten(tree)
+        return cls(structure, tuple(None if _is_shaped(leaf) else leaf for leaf in leaves))
+
+    def fill(self, arrays: Sequence[Any]) -> Any:
+        """The tree with these arrays, in the order of `arrays_of`."""
+        rest = iter(arrays)
+        return self.structure.unflatten(next(rest) if x is None else x for x in self.leaves)
+
+
+def arrays_of(tree: PyTree) -> list[Any]:
+    """A tree's arrays, or the shapes that stand for them."""
+    return [leaf for leaf in jax.tree.leaves(tree) if _is_shaped(leaf)]
+
+
+def _is_shaped(leaf: Any) -> bool:
+    return eqx.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
+
+
+def run_on_arrays(function: Callable[..., Any], options: dict[str, Any], *like: PyTree) -> Any:
+    """`jax.jit` of a function, with `arrays_of` each argument and of the result in their place.
+
+    For code that is called in a loop: `filter_jit` spends half a millisecond on each call's trees.
+
+    Args:
+        function: It takes and returns trees.
+        options: For the compiler, on a CPU.
+        *like: Its arguments, or trees that differ from those only in their arrays.
+    """
+    known = _known(options, current_platform())
+    return _on_arrays(function, tuple(known.items()), *map(Skeleton.of, like))
+
+
+@functools.lru_cache(256)
+def _on_arrays(function: Any, options: Any, *skeletons: Skeleton) -> Any:
+    def flat(*lists: list[Any]) -> list[Any]:
+        return arrays_of(function(*map(Skeleton.fill, skeletons, lists)))
+
+    flat.__name__ = function.__name__
+    return jax.jit(flat, compiler_options=dict(options))
 
 
 def _on_first_call(function: Callable[..., T], options: dict[str, Any]) -> Callable[..., T]:
@@ -54,11 +112,14 @@ def _on_first_call(function: Callable[..., T], options: dict[str, Any]) -> Calla
 
 
 def _jit(function: Callable[..., T], options: dict[str, Any], platform: str) -> Callable[..., T]:
-    if platform != "cpu":  # The options were measured on CPUs, and a GPU obeys the level too.
-        return eqx.filter_jit(function)
-    known = {name: value for name, value in options.items() if name not in _dropped()}
-    settings: Any = {"compiler_options": known}
+    settings: Any = {"compiler_options": _known(options, platform)}
     return eqx.filter_jit(function, **settings)
+
+
+def _known(options: dict[str, Any], platform: str) -> dict[str, Any]:
+    if platform != "cpu":  # The options were measured on CPUs, and a GPU obeys the level too.
+        return {}
+    return {name: value for name, value in options.items() if name not in _dropped()}
 
 
 @functools.cache

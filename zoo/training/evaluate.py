@@ -18,7 +18,7 @@ from zoo.training.batches import key_for
 from zoo.training.checks import check_shapes
 from zoo.training.devices import memory_limit, select_devices
 from zoo.training.job import Job
-from zoo.training.scoring import score_baselines
+from zoo.training.scoring import measure_baselines
 from zoo.training.snapshots import restore_model
 from zoo.training.stored import Code, is_last, newest_checkpoint, open_job, started_seeds
 
@@ -82,7 +82,7 @@ def scoring_jobs(
         )
     for options in combinations:
         own = job.for_scoring(options)
-        found = check_shapes(own, memory, batch_size=2)
+        found = check_shapes(own, memory)
         before, after = (trained.in_size, trained.out_size), (found.in_size, found.out_size)
         if before != after:
             raise ZooError(
@@ -125,7 +125,7 @@ def _score_seed(
 
     for job in jobs:
         task = job.build_task(seed)
-        baselines = score_baselines(task, key_for(seed, "evaluation"), job.config.eval_size)
+        baselines = measure_baselines(task, key_for(seed, "evaluation"), job.config.eval_size)
         result, by_position = assess(
             job.config, model, task, seed, step, baselines, report, trained_on
         )

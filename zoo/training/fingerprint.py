@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from zoo.errors import WAY_OUT, ZooError
 from zoo.model import SequenceModel, as_inputs, trainable
-from zoo.task import Task, has_ids
+from zoo.task import Task, example_outline, has_ids
 from zoo.training.building import blame
 from zoo.training.compiling import run_once
 from zoo.training.lapack import unbatched_lapack
@@ -28,7 +28,7 @@ def fingerprint(model: SequenceModel, task: Task) -> dict[str, Any]:
 
     The task may be an `eval_shape` of one.
     """
-    example = eqx.filter_eval_shape(lambda task: task.sample(jax.random.key(0)), task)
+    example = example_outline(task)
     form = {"length": example.inputs.shape[0], "in_size": task.in_size, "ids": has_ids(example)}
     outputs, moved = (_outputs(each, **form) for each in (model, nudged(model)))
     with np.errstate(all="ignore"):

@@ -1,7 +1,7 @@
 """A job: a run's config, with the code that it names loaded."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -41,6 +41,8 @@ class Job:
     """Whether the config's learning rate is only where the search for the best one starts."""
     trained_as: "Job | None" = None
     """For a job that only scores, the one that trained the models."""
+    pinned: bool = field(default_factory=loading.is_pinned)
+    """Whether its code is taken not to change, so that it shares traces with other such jobs."""
 
     def with_config(self, **changes: Any) -> "Job":
         return replace(self, config=replace(self.config, **changes))
@@ -75,14 +77,14 @@ class Job:
     def build_task(self, seed: int) -> Task:
         key = key_for(seed, "task")
         holds_data = size_in_bytes(self.task_outline) > _COMPILED_TASK_BYTES
-        task = self._task(key) if holds_data else at_once(self._task, key)
+        task = self._task(key) if holds_data else at_once(self._task_builder, key)
         for file in self.data_files:
             if file.is_edited:
                 raise ZooError(f"{file} changed while this run was reading it.")
         return task
 
     def build_model(self, seed: int, task: Task) -> SequenceModel:
-        return at_once(self._model, task.in_size, task.out_size, key_for(seed, "model"))
+        return at_once(self._model_builder(task), key_for(seed, "model"))
 
     def optimizer(self, stage: Stage) -> Optimizer | None:
         """The stage's optimiser, or `None` for Levenberg-Marquardt."""
@@ -99,16 +101,26 @@ class Job:
     @functools.cached_property
     def task_outline(self) -> Task:
         """The task with shapes in place of its arrays."""
-        return _shapes(self.task, self._task)
+        return _outline(self._task_builder)
 
     @functools.cached_property
     def model_outline(self) -> SequenceModel:
         """The model with shapes in place of its arrays."""
-        task = self.task_outline
-        return outline(self.model, self.model_options, task.in_size, task.out_size)
+        return _outline(self._model_builder(self.task_outline))
 
-    def _model(self, in_size: int, out_size: int, key: PRNGKeyArray) -> SequenceModel:
-        return self.model.build(in_size, out_size, key=key, options=self.model_options)
+    def _model_builder(self, task: Task) -> "_Builder":
+        sizes = (task.in_size, task.out_size)
+        identity = (repr(self.config.model) if self.pinned else self, sizes)
+        return _Builder(
+            identity,
+            self.model,
+            lambda key: self.model.build(*sizes, key=key, options=self.model_options),
+        )
+
+    @property
+    def _task_builder(self) -> "_Builder":
+        tasks = (self.config.task, self.trained_as and self.trained_as.config.task)
+        return _Builder(repr(tasks) if self.pinned else self, self.task, self._task)
 
     def _task(self, key: PRNGKeyArray) -> Task:
         if trained := self.trained_as:
@@ -117,6 +129,23 @@ class Job:
             if changed and (task := trained._task(key).for_scoring(changed)) is not None:
                 return task
         return self.task.build(key=key, options=self.task_options)
+
+
+@dataclass(frozen=True)
+class _Builder:
+    """Builds a model or a task from a key. Those of one identity are traced and compiled once."""
+
+    identity: Hashable
+    entry: Entry = field(compare=False)
+    build: Callable[[PRNGKeyArray], Any] = field(compare=False)
+
+    def __call__(self, key: PRNGKeyArray) -> Any:
+        return self.build(key)
+
+
+@functools.lru_cache(64)
+def _outline(builder: _Builder) -> Any:
+    return _shapes(builder.entry, builder)
 
 
 def outline(entry: Entry, options: Mapping[str, Any], *sizes: int) -> Any:

@@ -1,6 +1,7 @@
 """The training loop: initialise, train stage by stage with logs and validation, and score."""
 
 import math
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,7 +21,7 @@ from zoo.task import Task, is_finite, sequence_length, with_one_hot
 from zoo.training import assessment, steppers
 from zoo.training.batches import draw, key_for
 from zoo.training.job import Job
-from zoo.training.scoring import Scores, Validator, score_baselines
+from zoo.training.scoring import Measurement, Validator, measure_baselines
 from zoo.training.step import TrainState, fresh_state
 
 T = TypeVar("T")
@@ -28,10 +29,14 @@ T = TypeVar("T")
 SPAN_SECONDS = 0.7
 """The devices return to the host about this often, so that a run can report, save and stop."""
 
-LOGS_PER_STAGE = 100
+# A stage has up to 100 logs. One of a few hundred steps has about 40, since each scores the model.
+_MOST_LOGS, _FEW_LOGS, _STEPS_PER_LOG = 100, 40, 25
 
 # Counting live units takes a forward pass for each, which only a long stage can afford at each log.
 _COUNTED_STEPS, _LIVE_SHARE = 100_000, 1e-3
+
+_building = threading.Lock()
+"""Threads take turns at initialising, so that its code is traced and compiled once."""
 
 
 class Best(NamedTuple):
@@ -91,7 +96,7 @@ def train_seeds(
     Several seeds take their steps together, so their jobs may differ only in the learning rate.
     """
     job = pending[0].job
-    with steppers.compiling:
+    with _building:
         tasks = {seed: job.build_task(seed) for seed in {x.seed for x in pending}}
         group = _initialise(pending, tasks, report)
     if not group:
@@ -104,11 +109,14 @@ def train_seeds(
         return spare.submit(job.jax_context(devices[0])(function), *arguments)
 
     try:
-        # Another core compiles the validation, and scores the baselines, which need no model.
+        # Another core compiles the validation while this one compiles the step.
         in_background(validators[group[0].seed].scores, group[0].state.model)
+        if group[0].step < job.config.recipe.steps:
+            _stepper(group, tasks, group[0].step, devices)
+        # Then it scores the baselines, which need no model.
         size = job.config.eval_size
         baselines = {
-            seed: in_background(score_baselines, task, key_for(seed, "evaluation"), size)
+            seed: in_background(measure_baselines, task, key_for(seed, "evaluation"), size)
             for seed, task in tasks.items()
         }
         for now in _train(group, validators, devices, report):
@@ -143,7 +151,7 @@ def _train(
     tasks = {seed: validator.task for seed, validator in validators.items()}
     while step < config.recipe.steps and not all(x.ended_early for x in group):
         stage_start, stage = config.recipe.stage_at(step)
-        end, log_interval = stage_start + stage.steps, math.ceil(stage.steps / LOGS_PER_STAGE)
+        end, log_interval = stage_start + stage.steps, _log_interval(stage.steps)
         advance, steps_per_call = _stepper(group, tasks, step, devices), 1
         while step < end and not all(x.ended_early for x in group):
             last_log = step - (step - stage_start) % log_interval
@@ -165,6 +173,19 @@ def _train(
     return group
 
 
+def _log_interval(steps: int) -> int:
+    return max(math.ceil(steps / _MOST_LOGS), min(steps // _FEW_LOGS, _STEPS_PER_LOG))
+
+
+def compile_ahead(job: Job, device: Any) -> None:
+    """Compile a new run's first stage if the host feeds it, which needs only the shapes."""
+    stage = job.config.recipe.stages[0]
+    if (optimizer := job.optimizer(stage)) and steppers.is_fed(stage, 1, device):
+        with job.jax_context(device):
+            state = eqx.filter_eval_shape(fresh_state, job.model_outline, optimizer)
+            steppers.compile_fed(optimizer, stage, state, job.task_outline)
+
+
 def start(job: Job, seed: int, model: SequenceModel) -> Snapshot:
     """A seed at step 0."""
     return Snapshot(job, seed, 0, fresh_state(model, job.optimizer(job.config.recipe.stages[0])))
@@ -173,11 +194,14 @@ def start(job: Job, seed: int, model: SequenceModel) -> Snapshot:
 def _stepper(
     group: Sequence[Snapshot], tasks: dict[int, Task], step: int, devices: Sequence[Any]
 ) -> steppers.Stepper:
-    first = group[0]
+    """The compiled steps of the stage that `step` is in."""
+    first, task = group[0], tasks[group[0].seed]
     stage_start, stage = first.job.config.recipe.stage_at(step)
     optimizer = first.job.optimizer(stage)
     if optimizer is None:
-        return steppers.second_order(stage_start, stage, first.seed, tasks[first.seed])
+        return steppers.second_order(stage_start, stage, first.seed, task)
+    if steppers.is_fed(stage, len(group), devices[0]):
+        return steppers.fed(optimizer, stage_start, stage, first.seed, first.state, task)
     return steppers.first_order(
         optimizer,
         stage_start,
@@ -239,7 +263,7 @@ def _next_inputs(now: Snapshot, task: Task) -> Float[Array, "batch time in"]:
 def _score(
     now: Snapshot,
     task: Task,
-    baselines: Future[dict[str, Scores]],
+    baselines: Future[dict[str, Measurement]],
     report: Callable[[Snapshot], None],
 ) -> Snapshot:
     config, model = now.job.config, on_device(now.final_model)

@@ -1,7 +1,8 @@
 """A predictor's metrics on a batch, computed at the scored positions alone."""
 
-from typing import TypeAlias
+from typing import NamedTuple, final
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, Real
@@ -9,14 +10,38 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, Real
 from zoo.errors import ShapeError
 from zoo.hooks import Caching, parts
 from zoo.model import SequenceModel, as_inputs, has_dropout, outputs_at, with_dropout
-from zoo.task import Example, Predictor, Task, with_one_hot
+from zoo.task import Example, Objective, Predictor, Task, with_one_hot
 
-Sums: TypeAlias = tuple[dict[str, Float[Array, "*batch"]], Float[Array, "*batch"]]
-"""Each metric's weighted sum over a sequence, and the sum of the weights."""
+
+@final
+class Criterion(eqx.Module):
+    """All that a model's metrics depend on in a task.
+
+    Compiled code takes this in place of the task, so tasks that agree in it, and in the shapes of
+    their batches, share the code that holds the model.
+    """
+
+    objective: Objective
+    in_size: int = eqx.field(static=True)
+    out_size: int = eqx.field(static=True)
+    scored_suffix: int | None = eqx.field(static=True)
+    max_scored: int | None = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, task: Task) -> "Criterion":
+        return cls(task.objective, task.in_size, task.out_size, task.scored_suffix, task.max_scored)
+
+
+class Metrics(NamedTuple):
+    """Each metric times its weight, at the positions of a batch that may be scored."""
+
+    values: dict[str, Float[Array, "*batch scored"]]
+    weights: Float[Array, "*batch scored"]
+    positions: Int[Array, "*batch scored"]
 
 
 def predict(
-    model: SequenceModel, task: Task, inputs: Real[Array, " time ..."]
+    model: SequenceModel, task: Task | Criterion, inputs: Real[Array, " time ..."]
 ) -> Float[Array, "scored out"]:
     """The outputs over the task's scored suffix.
 
@@ -34,7 +59,7 @@ def predict(
 
 
 def position_metrics(
-    task: Task, predictions: Float[Array, "scored out"], example: Example
+    task: Task | Criterion, predictions: Float[Array, "scored out"], example: Example
 ) -> tuple[dict[str, Float[Array, " scored"]], Float[Array, " scored"]]:
     """Weighted metrics and weights at the trailing positions that `predictions` covers."""
     targets = example.targets[-len(predictions) :]
@@ -50,44 +75,44 @@ def position_metrics(
     return {name: jnp.where(weights != 0, factors * x, 0) for name, x in metrics.items()}, weights
 
 
-def model_sums(
-    model: SequenceModel, task: Task, batch: Example, key: PRNGKeyArray | None = None
-) -> Sums:
-    """The sums of each sequence. With a key, the model runs as in training, with its dropout."""
+def model_metrics(
+    model: SequenceModel, task: Task | Criterion, batch: Example, key: PRNGKeyArray | None = None
+) -> Metrics:
+    """With a key, the model runs as in training, with its dropout."""
 
-    def one(example: Example, key: PRNGKeyArray | None) -> Sums:
+    def one(example: Example, key: PRNGKeyArray | None) -> Metrics:
         own = model if key is None else with_dropout(model, key)
         if (positions := _positions(task, example)) is None:
-            return _sums(task, predict(own, task, example.inputs), example)
+            return _metrics(task, predict(own, task, example.inputs), example)
         outputs = outputs_at(own, example.inputs, positions, task.in_size)
-        return _sums(task, _checked(outputs, len(positions), task), _at(example, positions))
+        return _metrics(task, _checked(outputs, len(positions), task), example, positions)
 
     if key is None or not has_dropout(model):
         return jax.vmap(one)(batch, None)
     return jax.vmap(one)(batch, jax.random.split(key, len(batch.weights)))
 
 
-def baseline_sums(baseline: Predictor, task: Task, batch: Example) -> Sums:
+def baseline_metrics(baseline: Predictor, task: Task, batch: Example) -> Metrics:
     """The same for a baseline, which reads a whole sequence of vectors."""
 
-    def one(example: Example) -> Sums:
+    def one(example: Example) -> Metrics:
         outputs = baseline(with_one_hot(task, example).inputs)
         if (positions := _positions(task, example)) is None:
-            return _sums(task, outputs, example)
-        return _sums(task, jnp.asarray(outputs)[positions], _at(example, positions))
+            return _metrics(task, outputs, example)
+        return _metrics(task, jnp.asarray(outputs)[positions], example, positions)
 
     return jax.vmap(one)(batch)
 
 
 def batch_loss(
-    model: SequenceModel, task: Task, batch: Example, key: PRNGKeyArray | None = None
+    model: SequenceModel, task: Task | Criterion, batch: Example, key: PRNGKeyArray | None = None
 ) -> Float[Array, ""]:
     """The weighted mean loss over the scored positions of a batch."""
-    sums, weights = model_sums(model, task, batch, key)
-    return sums["loss"].sum() / jnp.maximum(weights.sum(), 1e-12)
+    metrics = model_metrics(model, task, batch, key)
+    return metrics.values["loss"].sum() / jnp.maximum(metrics.weights.sum(), 1e-12)
 
 
-def _positions(task: Task, example: Example) -> Int[Array, " scored"] | None:
+def _positions(task: Task | Criterion, example: Example) -> Int[Array, " scored"] | None:
     """`max_scored` positions, the scored ones first; `None` if `predict` gives no more."""
     count = task.max_scored
     if count is None or count >= (task.scored_suffix or len(example.weights)):
@@ -102,11 +127,21 @@ def _at(example: Example, positions: Int[Array, " scored"]) -> Example:
     return Example(example.inputs[positions], example.targets[positions], weights)
 
 
-def _sums(task: Task, predictions: Float[Array, "scored out"], example: Example) -> Sums:
-    return jax.tree.map(jnp.sum, position_metrics(task, predictions, example))
+def _metrics(
+    task: Task | Criterion,
+    predictions: Float[Array, "scored out"],
+    example: Example,
+    positions: Int[Array, " scored"] | None = None,
+) -> Metrics:
+    """For predictions at these positions, or else at the last ones."""
+    if positions is None:
+        positions = jnp.arange(len(example.weights))[-len(predictions) :]
+    else:
+        example = _at(example, positions)
+    return Metrics(*position_metrics(task, predictions, example), positions)
 
 
-def _checked(outputs: Array, count: int, task: Task) -> Float[Array, "scored out"]:
+def _checked(outputs: Array, count: int, task: Task | Criterion) -> Float[Array, "scored out"]:
     if outputs.shape != (expected := (count, task.out_size)):
         raise ShapeError(f"scan must return outputs of shape {expected}, not {outputs.shape}.")
     return outputs

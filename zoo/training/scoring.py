@@ -2,37 +2,39 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.config import Config
 from zoo.model import SequenceModel
-from zoo.runs.schema import ByPosition
-from zoo.task import Example, Objective, Split, Task, is_finite, with_one_hot
+from zoo.task import Example, Objective, Split, Task, is_finite, sequence_length
 from zoo.training.batches import held_out, key_for
 from zoo.training.compiling import run_often, run_scoring
 from zoo.training.examples import BadExample, count_fault, value_fault
-from zoo.training.losses import (
-    Sums,
-    baseline_sums,
-    model_sums,
-    position_metrics,
-)
+from zoo.training.losses import Criterion, Metrics, baseline_metrics, model_metrics
 
 Scores: TypeAlias = dict[str, float]
 """Each metric's mean, and its standard error as `NAME_stderr`."""
 
 EVALUATION_POSITIONS = 32_768
 
-_model_sums = run_scoring(model_sums)
+# Validation, held-out scores, scores by position and the test of causality all call this one.
+_model_metrics = run_scoring(model_metrics)
+
+
+class Measurement(NamedTuple):
+    """A predictor's scores and, if the task has a `position_label`, its metrics by position."""
+
+    scores: Scores
+    by_position: dict[str, list[float]]
 
 
 @run_often
-def _baseline_sums(task: Task, batch: Example) -> list[Sums]:
-    return [baseline_sums(baseline, task, batch) for baseline in task.baselines().values()]
+def _baseline_metrics(task: Task, batch: Example) -> list[Metrics]:
+    return [baseline_metrics(baseline, task, batch) for baseline in task.baselines().values()]
 
 
 def held_out_size(task: Task, positions: int | None = None) -> int:
@@ -40,7 +42,7 @@ def held_out_size(task: Task, positions: int | None = None) -> int:
     return positions or task.held_out_size or EVALUATION_POSITIONS
 
 
-def score(
+def measure(
     model: SequenceModel,
     task: Task,
     key: PRNGKeyArray,
@@ -49,8 +51,8 @@ def score(
     positions: int | None = None,
     progress: Callable[[float], None] = lambda _share: None,
     watch: Callable[[Example], None] = lambda _batch: None,
-) -> Scores:
-    """The model's scores on a held-out set.
+) -> Measurement:
+    """Score the model on a held-out set.
 
     That is a finite task's whole split. Otherwise it depends on the task and key alone, and holds
     at least `positions` scored positions, or the task's usual number. `watch` is shown each batch.
@@ -65,76 +67,82 @@ def score(
             yield batch
             done += len(batch.weights) if total else int(np.count_nonzero(batch.weights))
 
-    scores = score_batches(model, task, batches())
-    if not math.isfinite(scores["loss"]):
+    found = _measure_batches(model, task, batches())
+    if not math.isfinite(found.scores["loss"]):
         for batch in batches():
             if fault := value_fault(task, batch) or count_fault(task, batch):
                 raise BadExample(fault)
-    return scores
+    return found
 
 
-def score_batches(model: SequenceModel, task: Task, batches: Iterable[Example]) -> Scores:
-    parts = [jax.device_get(_model_sums(model, task, batch)) for batch in batches]
-    return _summarise(task.objective, parts)
-
-
-def score_baselines(
+def measure_baselines(
     task: Task, key: PRNGKeyArray, positions: int | None = None
-) -> dict[str, Scores]:
-    """Each baseline's scores on the sequences that `score` uses for the test split."""
+) -> dict[str, Measurement]:
+    """Score each baseline on the sequences that `measure` uses for the test split."""
     names = list(task.baselines())
     if not names:
         return {}
     size, exact = held_out_size(task, positions), positions is not None
     batches = held_out(task, key, "test", size, exact=exact)
-    parts = [jax.device_get(_baseline_sums(task, batch)) for batch in batches]
+    parts = [[_sums(task, x) for x in _baseline_metrics(task, batch)] for batch in batches]
     by_baseline = zip(names, zip(*parts, strict=True), strict=True)
-    return {name: _summarise(task.objective, own) for name, own in by_baseline}
+    return {name: _summarise(task, own) for name, own in by_baseline}
 
 
 def sequence_losses(model: SequenceModel, task: Task, batch: Example) -> np.ndarray:
     """Each sequence's weighted loss, summed over its positions."""
-    return np.asarray(_model_sums(model, task, batch)[0]["loss"], np.float64)
+    return _by_sequence(_model_metrics(model, Criterion.of(task), batch).values["loss"])
 
 
-def by_position(
-    model: SequenceModel, task: Task, key: PRNGKeyArray, positions: int | None = None
-) -> ByPosition | None:
-    """The mean loss and any accuracy at each scored position, if the task has a label for those."""
+def _measure_batches(model: SequenceModel, task: Task, batches: Iterable[Example]) -> Measurement:
+    criterion = Criterion.of(task)
+    return _summarise(task, [_sums(task, _model_metrics(model, criterion, x)) for x in batches])
+
+
+_Sums: TypeAlias = tuple[dict[str, np.ndarray], np.ndarray]
+"""Sums of each weighted metric, and of the weights."""
+
+
+def _sums(task: Task, metrics: Metrics) -> tuple[_Sums, _Sums | None]:
+    """A batch's sums for each sequence, and for each position if the task has a label for those."""
+    arrays, positions = (metrics.values, metrics.weights), np.ravel(np.asarray(metrics.positions))
+    by_sequence = jax.tree.map(_by_sequence, arrays)
     if not task.position_label:
-        return None
-    batches = held_out(task, key, "test", held_out_size(task, positions))
-    parts = jax.device_get([_position_sums(model, task, batch) for batch in batches])
-    own, *others = (
-        {name: (x[weights > 0] / weights[weights > 0]).tolist() for name, x in sums.items()}
-        for sums, weights in jax.tree.map(lambda *xs: np.sum(xs, axis=0), *parts)
+        return by_sequence, None
+    length = sequence_length(task)
+    by_position = jax.tree.map(
+        lambda x: np.bincount(positions, np.asarray(x).ravel(), length), arrays
     )
-    losses = {name: curves["loss"] for name, curves in zip(task.baselines(), others, strict=True)}
-    return ByPosition(task.position_label, own["loss"], losses, own.get("accuracy"))
+    return by_sequence, by_position
 
 
-@run_often
-def _position_sums(model: SequenceModel, task: Task, batch: Example) -> list[Sums]:
-    def sums(predictor: Callable[[Array], Array]) -> Sums:
-        each = jax.vmap(lambda example: position_metrics(task, predictor(example.inputs), example))
-        return jax.tree.map(lambda x: x.sum(0), each(with_one_hot(task, batch)))
-
-    return [sums(predictor) for predictor in (model, *task.baselines().values())]
+def _by_sequence(values: Float[Array, "batch scored"]) -> Float[np.ndarray, " batch"]:
+    with np.errstate(all="ignore"):
+        return np.asarray(values).sum(1, np.float64)
 
 
-def _summarise(objective: Objective, parts: Iterable[Any]) -> Scores:
-    """From each batch's sums. The standard error takes sequences, not positions, as independent."""
-    sums, weights = jax.tree.map(lambda *xs: np.concatenate(xs, dtype=np.float64), *parts)
+@np.errstate(all="ignore")
+def _summarise(task: Task, parts: Iterable[tuple[_Sums, _Sums | None]]) -> Measurement:
+    by_sequence, by_position = zip(*parts, strict=True)
+    curves = {}
+    if task.position_label:
+        sums, weights = jax.tree.map(lambda *xs: np.sum(xs, axis=0), *by_position)
+        curves = {name: (x / weights)[weights > 0].tolist() for name, x in sums.items()}
+    sums, weights = jax.tree.map(lambda *xs: np.concatenate(xs), *by_sequence)
+    return Measurement(_scores(task.objective, sums, weights), curves)
+
+
+def _scores(objective: Objective, sums: dict[str, np.ndarray], weights: np.ndarray) -> Scores:
+    """From each sequence's sums. The standard error takes sequences as independent."""
     totals = {name: (sums[name], weights) for name in sorted(sums, key=lambda name: name != "loss")}
     for name, metric in objective.throughout().items():
         perfect = np.isclose(sums[metric], weights, rtol=1e-6, atol=0)
         totals[name] = (perfect & (weights > 0), weights > 0)
     scores, count = {}, len(weights)
-    with np.errstate(all="ignore"):
-        for name, (own, weight) in totals.items():
-            scores[name] = mean = float(own.sum() / weight.sum())
-            variance = np.square(own - mean * weight).sum() * count / (count - 1)
-            scores[f"{name}_stderr"] = float(np.sqrt(variance) / weight.sum())
+    for name, (own, weight) in totals.items():
+        scores[name] = mean = float(own.sum() / weight.sum())
+        variance = np.square(own - mean * weight).sum() * count / (count - 1)
+        scores[f"{name}_stderr"] = float(np.sqrt(variance) / weight.sum())
     return scores
 
 
@@ -164,7 +172,7 @@ class Validator:
                 break
 
     def scores(self, model: SequenceModel) -> Scores:
-        return score_batches(model, self.task, self.batches)
+        return _measure_batches(model, self.task, self.batches).scores
 
     def meets_target(self, model: SequenceModel, scores: Scores) -> bool:
         """Whether these scores meet `stop_at`, and a larger sample does by two standard errors.
@@ -179,5 +187,5 @@ class Validator:
             return False
         positions = min(_CONFIRMING_POSITIONS, held_out_size(self.task))
         batches = held_out(self.task, self.key, "validation", positions)
-        larger = score_batches(model, self.task, batches)
+        larger = _measure_batches(model, self.task, batches).scores
         return sign * (larger[metric] - value) >= 2 * larger[f"{metric}_stderr"]

@@ -1,4 +1,4 @@
-"""The compiled part of training: draw a batch, take the gradient, update the weights."""
+"""The compiled part of training: for each batch, take the gradient and update the weights."""
 
 import functools
 from collections.abc import Callable
@@ -13,10 +13,10 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from zoo.config import Stage
 from zoo.model import SequenceModel, parameter_count, recurrent_mask, trainable
-from zoo.task import Example, Task, sequence_length, with_one_hot
+from zoo.task import Example, Task, example_outline, sequence_length, with_one_hot
 from zoo.training.batches import draw
-from zoo.training.compiling import run_throughout
-from zoo.training.losses import batch_loss
+from zoo.training.compiling import Skeleton, arrays_of, run_throughout
+from zoo.training.losses import Criterion, batch_loss
 from zoo.training.optimizers import Optimizer
 from zoo.training.second_order import INITIAL_DAMPING
 
@@ -26,7 +26,7 @@ Hyperparameters: TypeAlias = dict[str, Float[ArrayLike, ""]]
 EXPLOSION = 1e9
 """A loss this many times the first step's (or this many times 1) counts as divergence."""
 
-_SMALL_PARAMETERS, _SMALL_POSITIONS = 32_768, 1024
+_SMALL_PARAMETERS, _SMALL_POSITIONS = 49_152, 1536
 
 # One call draws the batches of at most so many steps, with at most so many values in all.
 _BLOCK_STEPS, _BLOCK_VALUES = 20, 2**18
@@ -84,9 +84,14 @@ def fresh_state(
     if optimizer is None:
         opt_state = np.asarray(INITIAL_DAMPING, np.float32)
     else:
-        opt_state = eqx.filter_jit(Optimizer.init)(optimizer, eqx.filter(model, trainable(model)))
+        opt_state = _initial_state(optimizer, eqx.filter(model, trainable(model)))
     zero, none = np.zeros((), np.float32), np.zeros((), np.int32)
     return TrainState(model, opt_state, tally or Tally(zero, zero, none, none))
+
+
+@eqx.filter_jit
+def _initial_state(optimizer: Optimizer, params: PyTree) -> PyTree:
+    return jax.tree.map(jnp.asarray, optimizer.init(params))
 
 
 def hyperparameters(stage: Stage) -> Hyperparameters:
@@ -153,20 +158,52 @@ def _clip_by_global_norm(limit: Float[ArrayLike, ""]) -> optax.GradientTransform
 
 
 def training_loss(
-    params: PyTree, fixed: PyTree, task: Task, batch: Example, key: PRNGKeyArray
+    params: PyTree, fixed: PyTree, criterion: Criterion, batch: Example, key: PRNGKeyArray
 ) -> Float[Array, ""]:
     """The loss of the model made of these two parts. The checks and the step share its trace."""
-    arrays, rest = eqx.partition((fixed, task), eqx.is_array)
-    leaves, tree = jax.tree.flatten(rest)
-    return _loss(params, arrays, batch, key, tuple(leaves), tree)
+    rest = (fixed, criterion)
+    return _loss(params, arrays_of(rest), batch, key, Skeleton.of(rest))
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))
+@functools.partial(jax.jit, static_argnums=4)
 def _loss(
-    params: PyTree, arrays: PyTree, batch: Example, key: PRNGKeyArray, leaves: Any, tree: Any
+    params: PyTree, arrays: list[Any], batch: Example, key: PRNGKeyArray, rest: Skeleton
 ) -> Float[Array, ""]:
-    fixed, task = eqx.combine(arrays, tree.unflatten(leaves))
-    return batch_loss(eqx.combine(params, fixed), task, batch, key)
+    fixed, criterion = rest.fill(arrays)
+    return batch_loss(eqx.combine(params, fixed), criterion, batch, key)
+
+
+def take_steps(
+    state: TrainState,
+    batches: Example,
+    span: Span,
+    criterion: Criterion,
+    key: PRNGKeyArray,
+    hyper: Hyperparameters,
+    optimizer: Optimizer,
+) -> TrainState:
+    """Train one seed over a span, on a block of batches in which a step has the place `step % n`.
+
+    This knows nothing of the task but its criterion. The loop has bounds, not a `cond` that skips
+    some steps: on a GPU that copies the whole state at every step.
+    """
+    params, fixed = eqx.partition(state.model, trainable(state.model))
+
+    def take_step(step: Array, carry: Any) -> Any:
+        params, opt_state, tally = carry
+        place = jax.lax.rem(step, len(batches.weights))
+        batch = jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, place, 0, False), batches)
+        dropout_key = jax.random.fold_in(jax.random.fold_in(key, step), _DROPOUT_INDEX)
+        loss, grads = jax.value_and_grad(training_loss)(
+            params, fixed, criterion, batch, dropout_key
+        )
+        count = step - span.stage_start
+        params, opt_state = apply_update(optimizer, hyper, count, params, grads, opt_state)
+        return params, opt_state, tally.add(loss, step, batch.weights.any())
+
+    carry = (params, state.optimizer, state.tally)
+    params, opt_state, tally = jax.lax.fori_loop(span.start, span.stop, take_step, carry)
+    return TrainState(eqx.combine(params, fixed), opt_state, tally)
 
 
 def run_steps(
@@ -178,38 +215,27 @@ def run_steps(
     optimizer: Optimizer,
     batch_size: int,
 ) -> TrainState:
-    """Train one seed over a span whose length need not be known when this is traced.
+    """`take_steps` over a span of any length, with its batches drawn on the device.
 
     The data of a block of steps is drawn in one call. Blocks are aligned to step 0, so every step
-    computes the same bits however training is cut into spans. The loop over a block's steps has
-    bounds, not a `cond` that skips some: on a GPU that copies the whole state at every step.
+    computes the same bits however training is cut into spans.
     """
-    params, fixed = eqx.partition(state.model, trainable(state.model))
     # Ids count as one-hot vectors: a large vocabulary is slow to draw from.
-    example = eqx.filter_eval_shape(lambda key: with_one_hot(task, task.sample(key)), key)
+    example = eqx.filter_eval_shape(with_one_hot, task, example_outline(task))
     values = batch_size * sum(leaf.size for leaf in jax.tree.leaves(example))
     block = max(1, min(_BLOCK_STEPS, _BLOCK_VALUES // values))
+    arrays, rest = eqx.partition(state, eqx.is_array)
 
-    def run_block(index: Array, carry: Any) -> Any:
+    def run_block(index: Array, arrays: TrainState) -> TrainState:
         steps = index * block + jnp.arange(block, dtype=index.dtype)
         batches = jax.vmap(lambda n: draw(task, jax.random.fold_in(key, n), batch_size))(steps)
-
-        def take_step(step: Array, carry: Any) -> Any:
-            params, opt_state, tally = carry
-            batch = jax.tree.map(lambda x: x[step - steps[0]], batches)
-            dropout_key = jax.random.fold_in(jax.random.fold_in(key, step), _DROPOUT_INDEX)
-            loss, grads = jax.value_and_grad(training_loss)(params, fixed, task, batch, dropout_key)
-            count = step - span.stage_start
-            params, opt_state = apply_update(optimizer, hyper, count, params, grads, opt_state)
-            return params, opt_state, tally.add(loss, step, batch.weights.any())
-
         start, stop = jnp.maximum(span.start, steps[0]), jnp.minimum(span.stop, steps[0] + block)
-        return jax.lax.fori_loop(start, stop, take_step, carry)
+        state, own = eqx.combine(arrays, rest), Span(span.stage_start, start, stop)
+        state = take_steps(state, batches, own, Criterion.of(task), key, hyper, optimizer)
+        return eqx.filter(state, eqx.is_array)
 
     first, last = jnp.floor_divide(span.start, block), jnp.floor_divide(span.stop - 1, block) + 1
-    carry = (params, state.optimizer, state.tally)
-    params, opt_state, tally = jax.lax.fori_loop(first, last, run_block, carry)
-    return TrainState(eqx.combine(params, fixed), opt_state, tally)
+    return eqx.combine(jax.lax.fori_loop(first, last, run_block, arrays), rest)
 
 
 def is_small(model: SequenceModel, task: Task, batch_size: int) -> bool:

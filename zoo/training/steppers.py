@@ -11,17 +11,86 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from zoo.config import Stage
-from zoo.task import Task
-from zoo.training.batches import key_for
+from zoo.task import Task, example_outline
+from zoo.training.batches import key_for, training_batches
+from zoo.training.compiling import Skeleton, arrays_of, run_on_arrays, step_options
+from zoo.training.losses import Criterion
 from zoo.training.optimizers import Optimizer
 from zoo.training.second_order import levenberg_marquardt_step
-from zoo.training.step import Span, TrainState, compiled_steps, hyperparameters, is_small, penalty
+from zoo.training.step import (
+    Span,
+    TrainState,
+    compiled_steps,
+    hyperparameters,
+    is_small,
+    penalty,
+    take_steps,
+)
 
 Stepper: TypeAlias = Callable[[Sequence[TrainState], int, int], list[TrainState]]
 """From each seed's state, a first step and a last, to the states after those steps."""
 
 compiling = threading.Lock()
 """Threads take turns at a first call, so that a function is traced and compiled once."""
+
+
+_MOST_FED_STEPS = 5000
+
+# The host feeds at most so many steps in one call, with at most so many values in all.
+_FED_STEPS, _FED_VALUES = 64, 2**22
+
+
+def is_fed(stage: Stage, seeds: int, device: Any) -> bool:
+    """Whether a stage's batches are drawn apart from its steps, by `fed`.
+
+    That saves seconds of compiling, and costs some hundredths of a millisecond at each step.
+    """
+    return device.platform == "cpu" and seeds == 1 and stage.steps <= _MOST_FED_STEPS
+
+
+def fed(
+    optimizer: Optimizer, stage_start: int, stage: Stage, seed: int, state: TrainState, task: Task
+) -> Stepper:
+    """One seed's steps on a CPU, in a compiled loop that the host feeds with blocks of batches.
+
+    That loop holds none of the task's code, so tasks of one criterion and shape share it.
+    """
+    key, skeleton = key_for(seed, "training"), Skeleton.of(state)
+    run, shapes = compile_fed(optimizer, stage, state, task)
+    block, batches = shapes[0].shape[0], training_batches(task, key, stage.batch_size)
+    constants = map(arrays_of, (Criterion.of(task), key, hyperparameters(stage), optimizer))
+    constants = jax.device_put(list(constants))
+
+    def advance(states: Sequence[TrainState], start: int, stop: int) -> list[TrainState]:
+        arrays = arrays_of(states)
+        for origin in range(start - start % block, stop, block):
+            first, last = max(origin, start), min(origin + block, stop)
+            data = [np.zeros(x.shape, x.dtype) for x in shapes]
+            for whole, part in zip(data, batches(first, last), strict=True):
+                whole[first - origin : last - origin] = part
+            arrays = run(arrays, data, list(_span(stage_start, first, last)), *constants)
+        return [skeleton.fill(jax.device_get(arrays))]
+
+    return advance
+
+
+def compile_fed(
+    optimizer: Optimizer, stage: Stage, state: TrainState, task: Task
+) -> tuple[Callable[..., list[Any]], list[Any]]:
+    """`take_steps` on arrays, and the shapes of its batches. The state and task may be outlines."""
+    example = example_outline(task)
+    values = stage.batch_size * sum(x.size for x in jax.tree.leaves(example))
+    leading = (max(1, min(_FED_STEPS, _FED_VALUES // values)), stage.batch_size)
+    batches = jax.tree.map(lambda x: jax.ShapeDtypeStruct(leading + x.shape, x.dtype), example)
+    key, numbers = (
+        jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32")),
+        hyperparameters(stage),
+    )
+    like = (state, batches, _span(0, 0, 0), Criterion.of(task), key, numbers, optimizer)
+    options = step_options(is_small(state.model, task, stage.batch_size))
+    with compiling:
+        run = run_on_arrays(take_steps, options, *like).lower(*map(arrays_of, like)).compile()
+    return run, arrays_of(batches)
 
 
 def first_order(
@@ -33,7 +102,7 @@ def first_order(
     tasks: Sequence[Task],
     devices: Sequence[Any],
 ) -> Stepper:
-    """The compiled steps of one stage. Several seeds are vmapped, and sharded over the devices.
+    """Steps that draw their own batches. Several seeds are vmapped, and sharded over the devices.
 
     Each seed has its own stage, and those differ in nothing but the learning rate.
     """
@@ -44,7 +113,7 @@ def first_order(
     run = compiled_steps(devices[0].platform, many, is_small(states[0].model, tasks[0], batch_size))
 
     def advance(states: Sequence[TrainState], start: int, stop: int) -> list[TrainState]:
-        span = Span(*(np.asarray(step, np.int32) for step in (stage_start, start, stop)))
+        span = _span(stage_start, start, stop)
         # The call itself moves host arrays to one device several times faster than `device_put`.
         state = _stack(states, devices) if many else states[0]
         state = run(state, task, keys, span, numbers, optimizer, batch_size)
@@ -75,6 +144,10 @@ def second_order(stage_start: int, stage: Stage, seed: int, task: Task) -> Stepp
         return [TrainState(model, damping, jax.device_get(tally))]
 
     return advance
+
+
+def _span(*steps: int) -> Span:
+    return Span(*(np.asarray(step, np.int32) for step in steps))
 
 
 def _stack(trees: Sequence[Any], devices: Sequence[Any]) -> Any:

@@ -26,7 +26,7 @@ from zoo.training.building import blame
 from zoo.training.components import describe, describe_optimizer, edits, find, restore
 from zoo.training.devices import free_compiled_code
 from zoo.training.job import Job, outline
-from zoo.training.scoring import score
+from zoo.training.scoring import measure
 from zoo.training.snapshots import restore_model
 
 
@@ -144,7 +144,7 @@ def require_same_results(run: RunDirectory, job: Job) -> None:
         with job.jax_context():
             model = restore_model(checkpoint, job.model_outline, record.recipe)
             task, key = job.build_task(seed), key_for(seed, "evaluation")
-            return score(model, task, key, positions=record.eval_size)["loss"]
+            return measure(model, task, key, positions=record.eval_size).scores["loss"]
 
     require_same_task(record, job)
     verify_older_run(record, _edited_files(record, job.model, job.model_options), rescore)

@@ -5,9 +5,10 @@ spreads the seeds over cores or devices, `loop.py` trains and scores each, `step
 update, and `recorder.py` saves what the loop reports.
 """
 
+import functools
 import shutil
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 from dataclasses import fields, replace
 from importlib import import_module, metadata
@@ -24,9 +25,9 @@ from zoo.runs.lr_search import Cost, best_lr, grid_around, next_lrs
 from zoo.runs.result import Result, Status
 from zoo.runs.schema import Footprint, Record, Search
 from zoo.training.checks import check_decay, check_shapes, check_values
-from zoo.training.devices import free_compiled_code, memory_limit, select_devices
+from zoo.training.devices import free_compiled_code, memory_limit, select_devices, vmaps_seeds
 from zoo.training.job import Job
-from zoo.training.loop import start
+from zoo.training.loop import compile_ahead, start
 from zoo.training.parallel import train_in_parallel
 from zoo.training.planning import plan
 from zoo.training.recorder import Recorder, tensorboard_writer
@@ -36,6 +37,7 @@ from zoo.training.warm_start import initial_weights, lengthen
 Listener: TypeAlias = Callable[[Status], None] | None
 
 _PACKAGES = ("gated-rnn-zoo", "jax", "jaxlib", "equinox", "optax", "numpy")
+_version = functools.cache(metadata.version)
 
 
 @one_version()
@@ -94,7 +96,7 @@ def train(
         **settings,
     )
     devices = select_devices(device)
-    footprint = _check(job, devices[0])
+    footprint = _check(job, devices)
     weights = None
     if init_from is not None:
         weights = initial_weights(job, init_from)
@@ -139,7 +141,10 @@ def resume(
 
 
 def resume_together(run_dirs: Sequence[Path], code: Code, devices: Sequence[Any]) -> None:
-    """Train runs that differ at most in learning rate and seeds as one batch, as memory allows."""
+    """Train runs that differ at most in learning rate and seeds as one batch, as memory allows.
+
+    This draws no figure.
+    """
     with ExitStack() as locks:
         recorders = []
         for run in map(RunDirectory, run_dirs):
@@ -153,13 +158,14 @@ def new_record(job: Job, footprint: Footprint) -> Record:
     return Record(
         **{member.name: getattr(job.config, member.name) for member in fields(Config)},
         footprint=footprint,
-        versions={name: metadata.version(name) for name in _PACKAGES},
+        versions={name: _version(name) for name in _PACKAGES},
         search=Search(job.config.recipe.stages[0].lr) if job.search else None,
     )
 
 
-def _check(job: Job, device: Any) -> Footprint:
-    """Refuse what would fail, before the run's folder is made."""
+def _check(job: Job, devices: Sequence[Any]) -> Footprint:
+    """Refuse what would fail, before the run's folder is made. Compiling starts meanwhile."""
+    device = devices[0]
     if job.config.tensorboard:
         tensorboard_writer()
     free_compiled_code()
@@ -170,9 +176,13 @@ def _check(job: Job, device: Any) -> Footprint:
         with job.jax_context(device):
             start(job, seed, job.build_model(seed, job.build_task(seed)))
 
-    with ThreadPoolExecutor(1) as other_core:
-        other_core.submit(compile_initialisation)  # Any fault shows again later.
-        check_values(job, device)
+    other_cores = ThreadPoolExecutor(2)  # Any fault there shows again later.
+    if not vmaps_seeds(devices):
+        other_cores.submit(compile_ahead, job, device)
+    initialised = other_cores.submit(compile_initialisation)
+    other_cores.shutdown(wait=False)
+    check_values(job, device)
+    wait([initialised])
     check_decay(job)
     return footprint
 
@@ -184,7 +194,7 @@ def _train_to_end(
     if run.read().is_searching:
         job = job.with_lr(_search(run, job, devices, progress))
     recorder = Recorder(run, job, devices, progress)
-    trained = _train_and_save([recorder], devices)
+    trained = _train_and_save([recorder], devices, import_meanwhile="zoo.report.curves")
     if trained or not (run.path / CURVE_FILE).exists():
         from zoo.report.curves import save_curves  # Matplotlib is slow to import.
 
@@ -192,7 +202,9 @@ def _train_to_end(
     return recorder.result()
 
 
-def _train_and_save(recorders: Sequence[Recorder], devices: Sequence[Any]) -> bool:
+def _train_and_save(
+    recorders: Sequence[Recorder], devices: Sequence[Any], import_meanwhile: str | None = None
+) -> bool:
     """Train the seeds that these runs have left, and say whether there were any."""
     pending = [seed for recorder in recorders for seed in recorder.begin()]
     if not pending:
@@ -204,7 +216,8 @@ def _train_and_save(recorders: Sequence[Recorder], devices: Sequence[Any]) -> bo
         try:
             for latest in updates:
                 recorder_of[latest.job].update(latest)
-                import_module("zoo.report.curves")  # Import Matplotlib while the seeds train.
+                if import_meanwhile:
+                    import_module(import_meanwhile)
         except (KeyboardInterrupt, Interrupted, SystemExit):
             updates.close()
             for recorder in recorders:
