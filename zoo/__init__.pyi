@@ -13,6 +13,7 @@ from . import training as training
 from .analysis.of_run import analyze as analyze
 from .config import special_recipe as special_recipe
 from .errors import ZooError as ZooError
+from .forms.whole import unwrap as unwrap
 from .model import SequenceModel as SequenceModel
 from .model import frozen_field as frozen_field
 from .model import recurrent_field as recurrent_field

@@ -55,4 +55,6 @@ def summarise(error: BaseException) -> str:
     if isinstance(error, ZooError):
         return str(error)
     lines = str(error).strip().splitlines()
+    if lines and lines[0].endswith("Traceback (most recent call last):"):
+        return lines[-1]  # Python code failed inside compiled code.
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

@@ -31,6 +31,13 @@ class Caching(abc.ABC):
         """The number of values in use after `length` positions, which counts as its state size."""
 
 
+class WholeSequence(Caching):
+    """A layer that does not stream: its `scan` must start from `init_state()`.
+
+    PyTorch, Flax and plain Equinox modules become such layers. Their inputs count as their state.
+    """
+
+
 class Stochastic(abc.ABC):
     """A module that is random in training, like dropout, and deterministic until given a key.
 

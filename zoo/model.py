@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, no_type_check
 
@@ -26,7 +27,8 @@ from zoo._inputs import (
     take_rows,
     vocabulary_size,
 )
-from zoo.hooks import Caching, Gathering, Selecting, Spectral, Stochastic, parts
+from zoo.errors import ShapeError, ZooError
+from zoo.hooks import Caching, Gathering, Selecting, Spectral, Stochastic, WholeSequence, parts
 
 T = TypeVar("T")
 
@@ -36,12 +38,15 @@ State: TypeAlias = Any
 Inputs: TypeAlias = Float[ArrayLike, "time in"] | Int[ArrayLike, " time"]
 """One sequence of feature vectors or of token ids."""
 
+# A loop over more steps than this is cut into chunks, which its gradient computes again.
+_UNCHUNKED_STEPS = 128
+
 
 class SequenceModel(eqx.Module):
     """The base class of models and layers: a causal, deterministic function of one sequence.
 
-    A subclass defines `init_state` and `scan`, and inherits `model(xs)` and `step`. Use `jax.vmap`
-    for a batch.
+    A subclass defines `init_state` and either `scan` or `step`. It inherits the other, and
+    `model(xs)`. Use `jax.vmap` for a batch.
 
     ```python
     class RunningSum(zoo.SequenceModel):
@@ -67,6 +72,8 @@ class SequenceModel(eqx.Module):
         super().__init_subclass__(**kwargs)
         if "scan" in vars(cls):
             cls.scan = _checked(vars(cls)["scan"])
+        elif cls.scan is SequenceModel.scan and cls.step is not SequenceModel.step:
+            cls.scan = _scan_of_steps
 
     @abc.abstractmethod
     def init_state(self) -> State:
@@ -88,6 +95,7 @@ class SequenceModel(eqx.Module):
         self, state: State, x: Float[ArrayLike, " in"] | Int[ArrayLike, ""]
     ) -> tuple[State, Float[Array, " out"]]:
         """Advance by one input, and return the new state and the output."""
+        require_streaming(self, "a single step")
         state, ys = self.scan(state, check_input(self, "x", x, sequence=False)[None])
         return state, ys[0]
 
@@ -157,7 +165,7 @@ def _marks(node: Any, mark: str, inside: bool = False) -> Iterator[bool]:
 def state_size(model: SequenceModel, length: int) -> int:
     """Count the values in the model's state after `length` positions.
 
-    The length matters only for `Caching` layers, such as attention.
+    The length matters only for `Caching` layers: attention, and layers that do not stream.
     """
 
     def size(part: Any) -> int:
@@ -165,6 +173,22 @@ def state_size(model: SequenceModel, length: int) -> int:
         return sum(map(np.size, jax.tree.leaves(state)))
 
     return size(model) + sum(part.held(length) - size(part) for part in parts(model, Caching))
+
+
+def streams(model: PyTree) -> bool:
+    """Whether the model can go on from a state, which it cannot with a `WholeSequence` layer."""
+    return not parts(model, WholeSequence)
+
+
+def require_streaming(model: PyTree, what: str) -> None:
+    """Refuse `what`, such as "a single step", for a model that does not stream."""
+    if not streams(model):
+        raise ZooError(f"{what} does not apply: a layer reads whole sequences, and has no state.")
+
+
+def scans_by_steps(model: Any) -> bool:
+    """Whether the model defines only `step`, so that its `scan` is a loop over that."""
+    return getattr(type(model), "scan", None) is _scan_of_steps
 
 
 def on_device(model: T) -> T:
@@ -262,6 +286,7 @@ def scan_masked(
     """
     if valid is None and reset is None:
         return model.scan(state, xs)
+    require_streaming(model, "a mask")
     xs = check_input(model, "xs", xs, sequence=True)
     valid = check_mask("valid", valid, len(xs), default=True)
     reset = check_mask("reset", reset, len(xs), default=False)
@@ -319,13 +344,45 @@ def _checked(scan: Callable[..., Any]) -> Any:
     @functools.wraps(scan)
     def checked(self: SequenceModel, state: State, xs: Any, *args: Any, **kwargs: Any) -> Any:
         xs, ids_ok = _encode(self, check_input(self, "xs", xs, sequence=True))
-        result = scan(*prepare(self, state, xs), *args, **kwargs)
+        try:
+            prepared = prepare(self, state, xs)
+        except ShapeError:
+            require_streaming(self, "a scan from a later state")
+            raise
+        result = scan(*prepared, *args, **kwargs)
         if ids_ok is None or is_ids(xs):
             return result
         # A NaN input is not enough, since a comparison or an argmax in the model may drop it.
         return result[0], nan_unless(ids_ok, result[1])
 
     return checked
+
+
+@_checked
+def _scan_of_steps(
+    model: SequenceModel, state: State, xs: Float[Array, "time in"]
+) -> tuple[State, Float[Array, "time out"]]:
+    """Run `step` over `xs` from `state`. The gradient keeps about 2 √time states, and not all."""
+
+    def advance(state: State, position: tuple[Array, Array]) -> tuple[State, Array]:
+        index, x = position
+        return _at_position(model, index).step(state, x)
+
+    def run(state: State, positions: Any) -> tuple[State, Array]:
+        return jax.lax.scan(advance, state, positions)
+
+    positions = (jnp.arange(len(xs), dtype=jnp.uint32), xs)
+    if len(xs) <= _UNCHUNKED_STEPS:
+        return run(state, positions)
+    size = math.isqrt(len(xs))
+    end = len(xs) - len(xs) % size
+    chunks = jax.tree.map(lambda x: x[:end].reshape(-1, size, *x.shape[1:]), positions)
+    state, ys = jax.lax.scan(jax.checkpoint(run, prevent_cse=False), state, chunks)  # pyright: ignore[reportPrivateImportUsage]
+    ys = jax.lax.collapse(ys, 0, 2)
+    if end == len(xs):
+        return state, ys
+    state, rest = run(state, jax.tree.map(lambda x: x[end:], positions))
+    return state, jnp.concatenate([ys, rest])
 
 
 def _encode(

@@ -79,10 +79,10 @@ def baseline_agreement(
 
 
 def _require_forward_mode(name: str, predictor: Predictor, xs: Array) -> None:
-    # JAX refuses a `custom_vjp` only once the derivative is batched or compiled.
+    # JAX refuses a `custom_vjp` only once the derivative is batched, and a kernel once lowered.
     batched = jax.vmap(lambda dxs: jax.jvp(lambda xs: predictor(xs), (xs,), (dxs,)))
     with capability_test(predictor, xs, f"{name} has no forward-mode derivative"):
-        jax.eval_shape(batched, xs[None])
+        jax.jit(batched).lower(xs[None])
 
 
 def baselines(subject: Subject) -> Finding:

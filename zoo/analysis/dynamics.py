@@ -24,7 +24,7 @@ from zoo.analysis.contract import (
     require_reverse_mode,
 )
 from zoo.hooks import Layered
-from zoo.model import SequenceModel, State, spectral_radius
+from zoo.model import SequenceModel, State, spectral_radius, streams
 from zoo.report.style import COLOURS, MARKERS, literal, new_figure
 from zoo.task import has_ids
 
@@ -50,6 +50,7 @@ class StatePart(NamedTuple):
 
 def state_parts(model: SequenceModel) -> list[StatePart]:
     """The arrays of the state, each named by its layer, its path and its shape."""
+    _require_state(model)
     state = model.init_state()
     layers = [("", state)]
     if isinstance(model, Layered):
@@ -66,6 +67,11 @@ def state_parts(model: SequenceModel) -> list[StatePart]:
     return parts
 
 
+def _require_state(model: SequenceModel) -> None:
+    if not streams(model):
+        raise NotApplicable("a layer reads whole sequences, and has no state to analyse.")
+
+
 def _flatten(state: State) -> Float[Array, " state"]:
     leaves = [leaf.ravel() for leaf in jax.tree.leaves(state) if eqx.is_inexact_array(leaf)]
     real = [jnp.append(x.real, x.imag) if jnp.iscomplexobj(x) else x for x in leaves]
@@ -77,6 +83,7 @@ def scan_states(
     model: SequenceModel, xs: Float[Array, "time in"], select: Callable[[Array], Any] = jnp.asarray
 ) -> Any:
     """`select` of the flattened state after each input."""
+    _require_state(model)
 
     def advance(state: State, x: Array) -> tuple[State, Any]:
         state, _ = model.step(state, x)

@@ -18,7 +18,7 @@ from zoo.analysis.dynamics import scan_states, state_parts
 from zoo.analysis.pruning import pruned_weights
 from zoo.analysis.weights import attention_weights, memory_and_forget_units, task_attention
 from zoo.hooks import Layered
-from zoo.model import SequenceModel
+from zoo.model import SequenceModel, streams
 from zoo.models import LinearAttention
 from zoo.models.reduction import Inputs
 from zoo.report.style import COLOURS, literal, new_figure
@@ -188,12 +188,16 @@ def _part_features(
     model: SequenceModel, task: Task, batch: Example, positions: Int[ArrayLike, "batch points"]
 ) -> list[tuple[str, Float[Array, "batch points _"]]]:
     """Each array of the state and each layer's output, in the order in which they are computed."""
-    parts = [part for part in state_parts(model) if part.size <= MAX_FEATURES]
+    parts = state_parts(model) if streams(model) else []
+    parts = [part for part in parts if part.size <= MAX_FEATURES]
     layers = model.layer_names() if isinstance(model, Layered) else []
+
+    def select(state: Array) -> dict[str, Array]:
+        return {part.name: state[part.columns] for part in parts}
 
     def one(example: Example, positions: Array) -> dict[str, Array]:
         xs = with_one_hot(task, example).inputs
-        features = scan_states(model, xs, lambda state: {p.name: state[p.columns] for p in parts})
+        features = scan_states(model, xs, select) if parts else {}
         if isinstance(model, Layered):
             outputs = zip(layers, model.layer_outputs(xs), strict=True)
             features |= {f"{layer} output": ys for layer, ys in outputs}

@@ -108,16 +108,18 @@ def check(
     from zoo.testing import LENGTHS, run_checks
 
     options = flags.parse_pairs("-m", model_options) | flags.parse_pairs("-t", task_options)
+    notes: list[str] = []
     with working("checking"):
         entry, options = _subject(name, layer, options)
-        problems = run_checks(entry, options, lengths=lengths or LENGTHS)
+        problems = run_checks(entry, options, lengths=lengths or LENGTHS, advise=notes.append)
     passed = not any(problems.values())
     if as_json:
         checks = [{"name": k, "passed": not v, "problem": v} for k, v in problems.items()]
-        print_json({"name": entry.name, "kind": entry.kind, "passed": passed, "checks": checks})
+        about = {"name": entry.name, "kind": entry.kind}
+        print_json(about | {"passed": passed, "checks": checks, "notes": notes})
     else:
         for title, problem in problems.items():
             print(f"FAIL  {title}: {problem}" if problem else f"ok    {title}")
-        print(f"\n{entry} {'keeps' if passed else 'breaks'} the contract.")
+        print(f"\n{entry} {'keeps' if passed else 'breaks'} the contract.", *notes, sep="\n")
     if not passed:
         raise Exit(1)

@@ -6,10 +6,11 @@ from typing import Any, TypeAlias, TypeVar, Unpack
 from jaxtyping import PRNGKeyArray
 
 from zoo.errors import ZooError
+from zoo.forms import build_layer
 from zoo.layers.backbone import BACKBONE_OPTIONS, Backbone, preset, width_of, with_options
 from zoo.layers.stack import MakeLayer, Stack
 from zoo.model import SequenceModel
-from zoo.registry.options import read_options, summary
+from zoo.registry.options import read_options, signature, summary
 from zoo.registry.pattern import Pattern
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -49,7 +50,7 @@ def options_of(layer: LayerFactory, **defaults: Any) -> Callable[[F], F]:
 def layer_maker(layer: LayerFactory, options: Mapping[str, Any]) -> MakeLayer:
     """The function from a key to the layer, with those options that are not the backbone's."""
     own = {name: value for name, value in options.items() if name not in BACKBONE_OPTIONS}
-    return lambda key: layer(options["hidden_size"], key=key, **own)
+    return lambda key: build_layer(layer, signature(layer), options["hidden_size"], key, own)
 
 
 def backbone_around(layer: LayerFactory) -> Callable[..., Stack]:

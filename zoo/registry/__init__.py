@@ -12,7 +12,8 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, overload
 
 import zoo
-from zoo.errors import Attributed, ZooError, require_positive, suggest, summarise
+from zoo.errors import Attributed, ZooError, require_positive, suggest
+from zoo.forms import explain, framework_of
 from zoo.registry.entry import OURS as OURS
 from zoo.registry.entry import Entry, Kind
 from zoo.registry.loading import import_latest, is_path, load
@@ -129,7 +130,7 @@ class Registry:
             factory = point.load()
         except (Exception, SystemExit) as error:
             raise ZooError(
-                f"{self.kind} '{name}' of package {packages[0]} failed to load: {summarise(error)}"
+                f"{self.kind} '{name}' of package {packages[0]} failed to load: {explain(error)}"
             ) from error
         version = point.dist.version if point.dist else None
         return Entry(
@@ -177,7 +178,7 @@ register_model = MODELS.register
 """[Register][zoo.registry.Registry.register] a model, `(in_size, out_size, *, key, options...)`."""
 
 register_layer = LAYERS.register
-"""[Register][zoo.registry.Registry.register] a layer, `(width, *, key, options...)`."""
+"""[Register][zoo.registry.Registry.register] a layer, in any form that `create_layer` takes."""
 
 register_task = TASKS.register
 """[Register][zoo.registry.Registry.register] a task, `(*, key, options...)`."""
@@ -194,6 +195,8 @@ def find(source: str) -> Entry:
     if is_path(source):
         factory, _ = load("model", source)
         parameters = list(signature(factory).parameters) if callable(factory) else []
+        if parameters and framework_of(factory, signature(factory)) != "jax":
+            return LAYERS.get(source)
         sizes = parameters.index("key") if "key" in parameters else None
         if sizes == 0 or not parameters:
             return TASKS.get(source)
@@ -241,6 +244,9 @@ def create_layer(
     name: str | Factory, width: int, *, key: "jax.Array", **options: Any
 ) -> "zoo.SequenceModel":
     """Build one layer, as in `zoo.create_layer("gla", 64, key=key, heads=4)`.
+
+    A plain Equinox module, a Flax NNX module or a `torch.nn.Module` comes back wrapped in a
+    `SequenceModel` that does not stream. `zoo.unwrap` gives the module again.
 
     Args:
         name: A name from `list_layers`, `module:factory`, `file.py:factory`, or the factory.

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 import zoo
 from zoo.errors import Attributed, ZooError
+from zoo.forms import build_layer, framework_of
 from zoo.registry.options import (
     Option,
     all_options,
@@ -26,6 +27,8 @@ OURS = "gated-rnn-zoo"
 
 # What a factory takes before `key`. Optimisers and analyses are not built from sizes and a key.
 _SIZES = {"model": ("in_size", "out_size"), "layer": ("width",), "task": ()}
+
+_RANDOMNESS = {"jax": ["key"], "flax": ["rngs"], "torch": []}
 
 
 @dataclass(frozen=True)
@@ -51,10 +54,18 @@ class Entry:
     def __post_init__(self) -> None:
         if self.kind not in _SIZES:
             return
+        randomness = ["key"]
         try:
-            signature(self.factory).bind_partial(*_SIZES[self.kind], key=None)
+            own = signature(self.factory)
+            framework = framework_of(self.factory, own)
+            if self.kind == "layer":
+                randomness = _RANDOMNESS[framework]
+            elif framework != "jax" and isinstance(self.factory, type):
+                raise TypeError("only a layer may be a module of another framework")
+            own.bind_partial(*_SIZES[self.kind], **dict.fromkeys(randomness))
         except (TypeError, ValueError) as error:
-            form = ", ".join((*_SIZES[self.kind], "*", "key", "options..."))
+            keywords = ["*", *randomness] if randomness else []
+            form = ", ".join((*_SIZES[self.kind], *keywords, "options..."))
             message = f"{self} must be a class or function of ({form}): {error}."
             if self.kind == "model":
                 message += " If it is a layer, name it with --layer (layer= in Python)."
@@ -109,6 +120,8 @@ class Entry:
         for name, pattern in patterns(own).items():
             own[name] = replace(pattern, values=of_layers)
         try:
+            if self.kind == "layer":
+                return build_layer(self.factory, signature(self.factory), *sizes, key, own)
             built = self.factory(*sizes, key=key, **own)
         except Attributed:
             raise

@@ -12,7 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from zoo.errors import ZooError, suggest, summarise
+from zoo.errors import ZooError, suggest
+from zoo.forms import explain
 from zoo.registry.provenance import is_local, is_ours, sha256, sources, top
 
 _forbidden = ContextVar("forbidden", default=False)
@@ -62,7 +63,7 @@ def load(kind: str, source: str) -> tuple[Any, ModuleType]:
     try:
         module = import_latest(location)
     except (Exception, SystemExit) as error:
-        raise ZooError(f"{kind} '{source}' failed to load: {summarise(error)}") from error
+        raise ZooError(f"{kind} '{source}' failed to load: {explain(error)}") from error
     try:
         return functools.reduce(getattr, attribute.split("."), module), module
     except AttributeError:

@@ -70,7 +70,8 @@ def read_options(factory: Callable[..., Any], positional: int) -> dict[str, Opti
     options = {}
     for parameter in list(signature(factory).parameters.values())[positional:]:
         name, default = parameter.name, parameter.default
-        if name == "key" or parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+        is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        if is_variadic or name in ("key", "rngs"):
             continue
         kind = _type_of(parameter, namespace)
         if _admits(kind, DataFile) and isinstance(default, str | Path):

@@ -1,6 +1,6 @@
 """Conformance checks for your own models, layers and tasks. `zoo check` runs the same ones."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ from jaxtyping import PRNGKeyArray
 
 from zoo.errors import ZooError
 from zoo.registry import LAYERS, MODELS, TASKS, Entry, Factory, loading
+from zoo.testing._advice import advice
 from zoo.testing._checks import ModelChecks, TaskChecks
 from zoo.training.building import blame, shapes_of, size_in_bytes
 from zoo.training.checks import bytes_to_train, require_room
@@ -56,7 +57,8 @@ def check_layer(
 ) -> None:
     """Check that a layer keeps its contract.
 
-    This runs the same checks as `check_model`.
+    This runs the same checks as `check_model`. A PyTorch or Flax layer must also have the outputs
+    and gradients that its own framework computes.
 
     Args:
         layer: A registered name, a path such as `"mine.py:Mine"`, or a factory.
@@ -93,8 +95,12 @@ def run_checks(
     options: Mapping[str, Any],
     sizes: tuple[int, ...] | None = None,
     lengths: Iterable[int] = LENGTHS,
+    advise: Callable[[str], None] | None = None,
 ) -> dict[str, str | None]:
-    """Map each check's name to its problem, or to `None`. Stop early if the first fails."""
+    """Map each check's name to its problem, or to `None`. Stop early if the first fails.
+
+    If all pass, `advise` is told what did not apply, and which op would be faster than a loop.
+    """
     resolved, sizes = entry.resolve(options), sizes or _SIZES[entry.kind]
     if resolved.get("tie") is True:
         sizes = sizes[:1] * len(sizes)
@@ -125,7 +131,7 @@ def run_checks(
     else:
         suite = ModelChecks(build, build_again, sizes[0], sizes[-1], sorted(set(lengths)))
     problems: dict[str, str | None] = {}
-    for title, check in suite.checks().items():
+    for title, check in suite.checks():
         try:
             with jax.default_matmul_precision("highest"), unbatched_lapack(), blame("it"):
                 problems[title] = check()
@@ -133,6 +139,9 @@ def run_checks(
             problems[title] = str(error).removeprefix("it: ")
         if next(iter(problems.values())):
             break
+    if advise and isinstance(suite, ModelChecks) and not any(problems.values()):
+        for sentence in advice(suite.model, sizes[0]):
+            advise(sentence)
     return problems
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from itertools import product
-from typing import Any
+from typing import Any, TypeAlias
 
 import equinox as eqx
 import jax
@@ -11,8 +11,9 @@ import numpy as np
 import safetensors.numpy
 from jaxtyping import ArrayLike, Bool, Float
 
+from zoo.forms.whole import AbstractForeign, Pass
 from zoo.hooks import Caching, parts
-from zoo.model import SequenceModel, State, trainable
+from zoo.model import SequenceModel, State, streams, trainable
 from zoo.runs.checkpoint import Checkpoint
 from zoo.task import is_finite, validate_example, with_one_hot
 from zoo.training.batches import held_out
@@ -21,6 +22,8 @@ from zoo.training.causality import unsaturated
 from zoo.training.compiling import run_once
 from zoo.training.examples import count_fault, value_fault
 from zoo.training.losses import position_metrics
+
+Check: TypeAlias = Callable[[], str | None]
 
 # A scan is also tested from the state after this many steps.
 _WARM_UP = 2
@@ -93,17 +96,19 @@ class ModelChecks:
         self.short = self.xs[: lengths[0]]
         self.scan = run_once(lambda model, state, xs: model.scan(state, xs))
 
-    def checks(self) -> dict[str, Callable[[], str | None]]:
-        return {
-            "shapes under jit": self.shapes,
-            "real leaves": self.real_leaves,
-            "finite outputs": self.finite_outputs,
-            "causality": self.causality,
-            "split scans": self.split_scans,
-            "vmap": self.vmap,
-            "finite gradients": self.gradients,
-            "save and load": self.save_and_load,
-        }
+    def checks(self) -> Iterator[tuple[str, Check]]:
+        """The first check builds the model, which decides which others apply."""
+        yield "shapes under jit", self.shapes
+        yield "real leaves", self.real_leaves
+        yield "finite outputs", self.finite_outputs
+        yield "causality", self.causality
+        if streams(self.model):
+            yield "split scans", self.split_scans
+        yield "vmap", self.vmap
+        yield "finite gradients", self.gradients
+        yield "save and load", self.save_and_load
+        if parts(self.model, AbstractForeign):
+            yield "same as its framework", self.framework
 
     def run(self, model: SequenceModel, xs: Float[np.ndarray, "time in"]) -> np.ndarray:
         return np.asarray(self.scan(model, model.init_state(), xs)[1])
@@ -144,7 +149,7 @@ class ModelChecks:
                     f"not {shape}."
                 )
             before, after = (jax.tree.map(np.shape, state) for state in (start, result[0]))
-            if before != after:
+            if before != after and streams(self.model):
                 return f"scan returns a state of shapes {after}, but init_state() has {before}."
         return None
 
@@ -250,6 +255,33 @@ class ModelChecks:
             )
         return None
 
+    def framework(self) -> str | None:
+        """Compare each foreign layer's outputs and gradients with its own framework's."""
+        for layer in parts(self.model, AbstractForeign):
+            shape = (2, 3, self.lengths[0], layer.in_size)
+            xs, cotangents = np.random.default_rng(3).normal(size=shape).astype(np.float32)
+            ours, theirs = _our_pass(layer, xs, cotangents), layer.native_pass(xs, cotangents)
+            if _differ(theirs.outputs, ours.outputs, 1e-4):
+                return (
+                    "its outputs differ from those in its own framework. Keep anything that is "
+                    "drawn at random in a parameter or a buffer, and draw nothing in evaluation."
+                )
+            if _differ(theirs.inputs, ours.inputs, 1e-4):
+                return "the gradient of its inputs differs from that in its own framework."
+            # Against the largest of all, since one that should be zero is only rounding.
+            largest = max((np.abs(x).max(initial=0) for x in theirs.weights.values()), default=0)
+            for name, gradient in ours.weights.items():
+                if (np.abs(gradient - theirs.weights.get(name, 0)) > 1e-4 * largest).any():
+                    return f"the gradient of '{name}' differs from that in its own framework."
+        return None
+
+
+@run_once
+def _our_pass(layer: AbstractForeign, xs: Any, cotangents: Any) -> Pass:
+    ys, backward = eqx.filter_vjp(lambda layer, xs: jax.vmap(layer)(xs), layer, xs)
+    of_layer, of_inputs = backward(cotangents)
+    return Pass(ys, of_inputs, of_layer.weights())
+
 
 class TaskChecks:
     """Each check returns a problem or `None`."""
@@ -257,15 +289,13 @@ class TaskChecks:
     def __init__(self, build: Callable[[Any], Any], build_again: Callable[[Any], Any]) -> None:
         self.build, self.build_again = build, build_again
 
-    def checks(self) -> dict[str, Callable[[], str | None]]:
-        return {
-            "shapes under jit": self.shapes,
-            "values": self.values,
-            "keys": self.keys,
-            "scored suffix": lambda: count_fault(self.task, self.batch),
-            "splits": self.splits,
-            "baselines and reference": self.predictors,
-        }
+    def checks(self) -> Iterator[tuple[str, Check]]:
+        yield "shapes under jit", self.shapes
+        yield "values", self.values
+        yield "keys", self.keys
+        yield "scored suffix", lambda: count_fault(self.task, self.batch)
+        yield "splits", self.splits
+        yield "baselines and reference", self.predictors
 
     def draw(self, task: Any) -> Any:
         # A new function each time, so that the task's Python code runs again.

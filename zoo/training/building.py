@@ -12,10 +12,16 @@ import equinox as eqx
 import jax
 from jaxtyping import PRNGKeyArray
 
-from zoo.errors import Attributed, ZooError, summarise
+from zoo.errors import Attributed, ZooError
+from zoo.forms import explain
+from zoo.registry.provenance import top
 from zoo.training.compiling import run_once
 
 T = TypeVar("T")
+
+# An error is placed in the innermost of these methods that is not a library's.
+_METHODS = ("__init__", "__call__", "forward", "init_state", "sample", "scan", "step")
+_LIBRARIES = ("equinox", "flax", "jax", "jaxtyping", "torch", "zoo")
 
 
 @contextmanager
@@ -28,11 +34,11 @@ def blame(who: str) -> Iterator[None]:
     except ZooError as error:
         raise Attributed(f"{who}: {error}") from error
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [f for f in frames if f.name in ("__init__", "scan", "init_state", "sample")]
-        own = [f for f in own if "/equinox/" not in f.filename and "/jax/" not in f.filename]
-        place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-        cause = summarise(error)
+        place, cause = "", explain(error)
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            package = top(frame.f_globals.get("__name__", ""))
+            if frame.f_code.co_name in _METHODS and package not in _LIBRARIES:
+                place = f" ({frame.f_code.co_filename}, line {line})"
         if isinstance(error, StopIteration):
             cause = "an iterator ran out. If it is one of PRNG keys, split off more."
         raise Attributed(f"{who} failed{place}: {cause}") from error

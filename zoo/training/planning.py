@@ -19,7 +19,7 @@ from zoo.config import (
 )
 from zoo.errors import ZooError, require_choice
 from zoo.hooks import Caching, Shrinkable, parts
-from zoo.model import state_size
+from zoo.model import state_size, streams
 from zoo.ops.dispatch import chosen_plugins
 from zoo.registry import MODELS, OPTIMIZERS, OURS, TASKS, Entry, Factory
 from zoo.registry.options import option_key
@@ -169,7 +169,8 @@ def _only_caches(task: Task, model: Entry, options: Mapping[str, Any]) -> bool:
         with suppress(ZooError), blame(str(model)):
             built = outline(model, {**options, **width}, task.in_size, task.out_size)
             caches = parts(built, Caching)
-            return bool(caches) and state_size(built, 1) == sum(cache.held(1) for cache in caches)
+            held = sum(cache.held(1) for cache in caches)
+            return streams(built) and bool(caches) and state_size(built, 1) == held
     return False
 
 

@@ -1,0 +1,80 @@
+"""The one place where a layer in any form becomes a `SequenceModel`.
+
+The registry imports this, so it loads neither JAX nor any other framework until it builds a layer.
+"""
+
+import inspect
+import re
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, Literal
+
+from zoo.errors import ZooError, summarise
+
+_EXTRAS = {"torch": "PyTorch", "flax": "Flax"}
+
+# PyTorch has no class of error for a missing GPU, so the words and the packages have to tell.
+_GPU_ONLY = re.compile(r"(?<![a-z])(cuda|nvidia|triton|flash_attn|mamba_ssm|causal_conv1d)", re.I)
+
+ON_THE_CPU = (
+    "It needs CUDA or Triton, and a PyTorch layer runs on the CPU here. Call a version in plain "
+    "PyTorch, such as one of flash-linear-attention's naive ops, or port it to JAX with zoo.ops."
+)
+
+
+def framework_of(factory: Any, signature: inspect.Signature) -> Literal["jax", "flax", "torch"]:
+    """A class tells by its base. A function tells by what it takes: `key`, `rngs`, or neither."""
+    parameters = signature.parameters
+    while hasattr(factory, "func"):  # A `functools.partial`.
+        factory = factory.func
+    if isinstance(factory, type):
+        if _is_a(factory, "torch.nn"):
+            return "torch"
+        return "flax" if _is_a(factory, "flax.nnx") else "jax"
+    if "rngs" in parameters:
+        return "flax"
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return "jax" if "key" in parameters or takes_any else "torch"
+
+
+def build_layer(
+    factory: Callable[..., Any],
+    signature: inspect.Signature,
+    width: int,
+    key: Any,
+    options: Mapping[str, Any],
+) -> Any:
+    """Call a layer's factory as its framework expects, and return a `SequenceModel`."""
+    framework = framework_of(factory, signature)
+    if framework != "jax" and find_spec(framework) is None:
+        raise ZooError(
+            f"it takes no key, and so is not a JAX layer of (width, *, key). {_install(framework)}"
+        )
+    adapter = import_module(f"zoo.forms.from_{framework}")
+    return adapter.build(factory, width, key, options)
+
+
+def explain(error: BaseException) -> str:
+    """An error from a layer's code as one line, with the way out if it lacks an extra or a GPU."""
+    cause = summarise(error)
+    if isinstance(error, ZooError):
+        return cause
+    if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
+        return f"{cause}. {_install(error.name)}"
+    frames = traceback.walk_tb(error.__traceback__)
+    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames]
+    if "triton" in packages or ("torch" in sys.modules and _GPU_ONLY.search(cause)):
+        return f"{cause.rstrip('.')}. {ON_THE_CPU}"
+    return cause
+
+
+def _is_a(cls: type, module: str) -> bool:
+    """Whether the class derives from that module's `Module`, without importing the module."""
+    return module in sys.modules and issubclass(cls, sys.modules[module].Module)
+
+
+def _install(extra: str) -> str:
+    return f'A layer in {_EXTRAS[extra]} needs an extra: pip install ".[{extra}]" in a clone.'
