@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax_forms import Step, Whole
-from support import KEY, ZOO, assert_close, final_checkpoints, wait_for, zoo_process
+from support import KEY, assert_close, final_checkpoints, wait_for, zoo_process
 
 import zoo
 from zoo.forms.host import on_host
@@ -90,14 +90,16 @@ def test_a_hybrid_of_the_forms_resumes_after_a_kill_and_reloads(tmp_path, cli):
     layer = "+".join(map(path_of, ("Step", "Whole", "Flax", "Torch")))
     options = ["--layer", layer, "-m", "layers=4", "-m", "hidden_size=8", "-m", "dropout_rate=0.1"]
     options += ["--task", "icl-regression", "--optimizer", "adamw", "--steps", 400]
-    options += ["--batch-size", 8, "--eval-size", 256, "--checkpoint-seconds", 0]
-    with subprocess.Popen([*ZOO, "train", *map(str, options), "--out", "killed"]) as process:
+    options += ["--batch-size", 8, "--eval-size", 256]
+    often = "import zoo.cli, zoo.training.recorder as r; r.CHECKPOINT_SECONDS = 0; zoo.cli.main()"
+    command = [sys.executable, "-c", often, "train", *map(str, options), "--out", "killed"]
+    with subprocess.Popen(command) as process:
         wait_for(lambda: list(tmp_path.glob("killed/checkpoints/seed-0/step-*")))
         process.kill()
     assert process.returncode == -signal.SIGKILL
     assert not list(tmp_path.glob("killed/checkpoints/seed-0/step-*400*"))
     assert zoo_process("resume", "killed", "--layer", layer).returncode == 0
-    assert zoo_process("train", *options, "--out", "whole").returncode == 0
+    assert cli("train", *options, "--out", "whole").status == 0
     assert final_checkpoints(tmp_path / "killed") == final_checkpoints(tmp_path / "whole")
 
     whole, flax, torch = zoo.unwrap(zoo.load("killed", layer=layer))

@@ -143,7 +143,7 @@ def test_a_fault_that_a_short_sequence_or_a_shut_gate_hides(recur, check, words,
     monkeypatch.setattr(
         ModelChecks,
         "checks",
-        lambda self: {k: v for k, v in checks(self).items() if k in ("shapes under jit", check)},
+        lambda self: ((k, v) for k, v in checks(self) if k in ("shapes under jit", check)),
     )
     assert words in run_checks(LAYERS.get(gated_sum(recur)), {}, (4,))[check]
 
