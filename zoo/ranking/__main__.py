@@ -15,6 +15,7 @@ from zoo.ranking.candidate import Candidate
 from zoo.ranking.leaderboard import Row
 from zoo.ranking.skill import Skill
 from zoo.ranking.training import Trial, drive
+from zoo.registry import loading
 from zoo.report.style import render, save
 from zoo.runs.files import write_atomically, write_outputs
 from zoo.training import compile_cache
@@ -37,7 +38,7 @@ def make_rows(labels: Sequence[str], runs: Path, workers: int | None = None) -> 
                 if skill.name not in rows[label].skills:
                     yield (label, skill), Trial(candidate, skill, range(suite.SEEDS))
 
-    with closing(Sweeper(runs, workers=workers)) as sweeper:
+    with loading.pinned(), closing(Sweeper(runs, workers=workers, curves=False)) as sweeper:
         # A trial may have a single run under way, so each worker needs one to itself.
         for (label, skill), result in drive(sweeper, trials(), (workers or len(cores())) + 1):
             rows[label] = replace(

@@ -104,7 +104,7 @@ def compare(
         del settings["lr"]
     folder = Path(out or default_folder(*layers[0])).expanduser()
 
-    with loading.pinned(), closing(Sweeper(folder, **execution)) as sweeper:
+    with loading.pinned(), closing(Sweeper(folder, curves=False, **execution)) as sweeper:
         sweeper.start()
         candidates = _matched(layers, size)
         if match == "state":

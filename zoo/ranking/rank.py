@@ -65,7 +65,7 @@ def rank(
     document.check_folder(folder, _STEM, chosen)
     ended: dict[Skill, SkillResult] = {}
     # One card is of one version of the layer, however its file is edited meanwhile.
-    with loading.pinned(), closing(Sweeper(folder, **execution)) as sweeper:
+    with loading.pinned(), closing(Sweeper(folder, curves=False, **execution)) as sweeper:
         sweeper.start()
         candidate = Candidate.matched(layer, options)
         # Each length is a compilation. The trainer tests causality at its own in any case.
