@@ -5,9 +5,10 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import jax
 import pytest
 from made_skills import PARITY, REGRESSION, row, write_layer
-from support import tiered
+from support import KEY, tiered
 
 import zoo
 from zoo.config import digest
@@ -32,6 +33,19 @@ def test_the_defaults_that_the_suite_relies_on_change_only_with_its_version():
         frozen += [config.task.options, config.eval_size, config.precision, stage.optimizer]
         frozen += [stage.warmup, stage.floor, stage.recurrent_lr, stage.weight_decay, stage.clip]
     assert (suite.VERSION, digest(frozen)[:12]) == (3, "cb2e6405ac6d")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("skill", suite.SKILLS, ids=lambda skill: skill.name)
+def test_a_curve_covers_positions_that_its_task_scores(skill):
+    curve, options = skill.curve, {**skill.options, **skill.eval_options}
+    task = zoo.create_task(skill.task, key=KEY, **options)
+    weights = jax.jit(jax.vmap(lambda key: task.sample(key).weights))(jax.random.split(KEY, 64))
+    assert task.position_label and {curve.trivial, curve.best} - {None} <= task.baselines().keys()
+    assert max(span.stop for span in curve.points.values()) <= weights.any(0).sum()
+    loads = list(curve.points)
+    assert loads == sorted(loads) and loads[0] <= curve.trained
+    assert any(curve.scored[0] <= load <= curve.scored[1] for load in loads)
 
 
 def test_every_stored_result_is_of_todays_suite_and_of_a_baseline():
@@ -71,10 +85,13 @@ def test_a_fingerprint_shows_an_equation_that_a_weight_of_zero_would_hide(cli, s
 
 
 @pytest.mark.slow
-def test_a_fingerprint_shows_another_initialisation_or_size():
-    candidate = Candidate.matched("lru", {})
+@pytest.mark.parametrize(
+    ("name", "change"), [("lru", {"max_phase": 0.2}), ("mamba", {"negative": True})]
+)
+def test_a_fingerprint_shows_another_initialisation_transition_or_size(name, change):
+    candidate = Candidate.matched(name, {})
     stored = fingerprinted(candidate)
-    assert not stored.is_of(replace(candidate, options={"max_phase": 0.2}))
+    assert not stored.is_of(replace(candidate, options=change))
     assert not replace(stored, size=replace(stored.size, state_size=1)).is_of(candidate)
 
 

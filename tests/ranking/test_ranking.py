@@ -182,7 +182,7 @@ def test_a_card_prints_each_skill_as_it_ends_and_needs_no_rows(cli, made_up, und
     assert done.status == 0 and "parity: 0.50, tracks under 2.5 tokens\n" in done.err
     assert "first look and no test" in " ".join(done.out.split()) and "±" not in done.out
     assert "for 10 steps of 4" in " ".join(done.out.split())
-    assert "Transitions of seed 3" in done.out
+    assert "After training on parity, transitions of seed 3" in done.out
     assert {(run.seed, run.lr) for run in made_up.runs} == {(3, 0.01)}
     tex = Path("runs/rank-elman/card.tex").read_text()
     assert r"\\ % zoo rank elman --quick --seed 3 --skill regression" in tex

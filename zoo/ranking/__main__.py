@@ -9,6 +9,7 @@ from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
+from zoo.errors import RunError, ZooError
 from zoo.experiments.sweeping import Sweeper
 from zoo.ranking import leaderboard, page, suite
 from zoo.ranking.candidate import Candidate
@@ -96,10 +97,15 @@ def main() -> None:
         parser.error(f"unknown row '{min(unknown)}'. Choose from: {', '.join(labels)}.")
     if not (docs / "leaderboard.md").is_file():
         parser.error("there is no docs/leaderboard.md here. Run this in the root of a clone.")
-    if not given.draw:
-        compile_cache.use_cache()  # For the workers, which share what they compile.
-        make_rows(list(dict.fromkeys(given.labels)) or labels, given.runs, given.workers)
-    redraw(docs, given.paper)
+    compile_cache.use_cache()  # For the workers, which share what they compile.
+    try:
+        if not given.draw:
+            make_rows(list(dict.fromkeys(given.labels)) or labels, given.runs, given.workers)
+        redraw(docs, given.paper)
+    except (ZooError, RunError) as error:
+        parser.exit(1, f"Error: {error}\n")
+    except KeyboardInterrupt:
+        parser.exit(130, "Interrupted. Run the same command again to continue.\n")
 
 
 if __name__ == "__main__":

@@ -105,6 +105,13 @@ def eigenvalues_to_json(results: Mapping[Skill, SkillResult]) -> dict[str, Any] 
     return None
 
 
+def eigenvalues_in_words(found: Mapping[str, Any]) -> str:
+    words = found["words"][0].lower() + found["words"][1:]
+    if "largest_modulus" in found:
+        return f"After training on {found['skill']}, {words}"
+    return f"There are no eigenvalues of transitions: {words}"
+
+
 def state_in_words(size: Mapping[str, Any]) -> str:
     if size["state_grows"]:
         return f"grows with the input: {size['state_size']:,} values at {suite.STATE_LENGTH} tokens"
@@ -137,9 +144,7 @@ def summary(card: Mapping[str, Any]) -> Summary:
         if sentences := [*skill["caveats"], *filter(None, [skill["algorithm"]])]:
             notes.append(f"{name}: {' '.join(sentences)}")
     if eigenvalues := card["eigenvalues"]:
-        notes.append(
-            f"Eigenvalues, after training on {eigenvalues['skill']}: {eigenvalues['words']}"
-        )
+        notes.append(eigenvalues_in_words(eigenvalues))
     table = Table(f"{method} {_FRONTIER}", columns, rows)
     return Summary(card["label"], heading, [table], [x["command"] for x in skills.values()], notes)
 

@@ -21,14 +21,13 @@ from zoo.ranking import card, comparison, document, leaderboard, suite
 from zoo.ranking.candidate import Candidate, spelled
 from zoo.ranking.comparison import Metric
 from zoo.ranking.results import SkillResult
-from zoo.ranking.selection import choose_seeds, choose_skills, default_folder
+from zoo.ranking.selection import choose_seeds, choose_skills, default_folder, lengths_to_check
 from zoo.ranking.significance import MAX_SEEDS
 from zoo.ranking.skill import Skill
 from zoo.ranking.training import Trial, drive
 from zoo.registry import loading
 from zoo.registry.provenance import one_version
 from zoo.task import Task
-from zoo.testing import LENGTHS
 
 _STEM = "comparison"
 
@@ -119,7 +118,7 @@ def compare(
             chosen = [_with_budget(skill, candidates[0], settings, budget)]
         document.check_folder(folder, _STEM, chosen)
         for candidate in candidates:
-            candidate.check(LENGTHS)
+            candidate.check(lengths_to_check(chosen))
         rule = "fixed" if "lr" in settings else "search"
         trials = [
             ((skill, arm), Trial(candidate, skill, scored, rule))

@@ -100,7 +100,7 @@ def summary(content: Mapping[str, Any]) -> Summary:
     ]
     for arm in arms:
         if found := arm["eigenvalues"]:
-            notes.append(f"{arm['label']}, after training on {found['skill']}: {found['words']}")
+            notes.append(f"{arm['label']}: {card.eigenvalues_in_words(found)}")
     scores = _scores_table(content)
     title = f"{', '.join(arm['label'] for arm in arms[1:])} against {arms[0]['label']}"
     commands = [content["command"]] * len(scores.rows)

@@ -26,7 +26,11 @@ from zoo.training.fingerprint import fingerprint, map_weights, verify
 
 FOLDER = Path(__file__).with_name("baselines")
 
-_NOISE = 0.02
+_NOISE = 0.2
+
+# A stored run's tolerance would hide a change to a recurrence that starts as weak as Mamba's. Other
+# versions of JAX and other kernels move an untrained layer's outputs by 0.2% of it at most.
+_SHARE_OF_TOLERANCE = 0.05
 
 _VARIANTS: tuple[tuple[str, dict[str, Any]], ...] = (
     ("deltanet", {"negative": True}),
@@ -65,13 +69,14 @@ class Row:
 
 
 def fingerprint_of(candidate: Candidate) -> dict[str, Any]:
-    return fingerprint(*_probed(candidate))
+    found = fingerprint(*_probed(candidate))
+    return found | {"tolerance": (_SHARE_OF_TOLERANCE * np.array(found["tolerance"])).tolist()}
 
 
 def _probed(candidate: Candidate) -> tuple[Any, Task]:
     """Each layer of the pattern once, as it is initialised, and the task whose inputs it takes.
 
-    The weights get a little noise, so that one which starts at zero cannot hide an equation.
+    The weights get some noise, so that one which starts at zero cannot hide an equation.
     """
 
     def with_noise(weight: Any) -> Any:

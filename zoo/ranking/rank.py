@@ -11,13 +11,12 @@ from zoo.experiments.sweeping import Sweeper
 from zoo.ranking import card, document, leaderboard, suite
 from zoo.ranking.candidate import Candidate, refuse_options, spelled
 from zoo.ranking.results import SkillResult
-from zoo.ranking.selection import choose_seeds, choose_skills, default_folder, lengths_of
+from zoo.ranking.selection import choose_seeds, choose_skills, default_folder, lengths_to_check
 from zoo.ranking.skill import Skill
 from zoo.ranking.training import Trial, drive
 from zoo.registry import loading
 from zoo.registry.provenance import one_version
 from zoo.runs.migrations.outputs import adopt_card
-from zoo.testing import LENGTHS
 
 _STEM = "card"
 
@@ -69,7 +68,7 @@ def rank(
         sweeper.start()
         candidate = Candidate.matched(layer, options)
         # Each length is a compilation. The trainer tests causality at its own in any case.
-        candidate.check(LENGTHS[:1] if quick else {*LENGTHS, *lengths_of(chosen)})
+        candidate.check(lengths_to_check([] if quick else chosen))
         rule = "lower if it diverges" if quick else "search"
         trials = [(x, Trial(candidate, x, seeds, rule, explain=not quick)) for x in chosen]
         for skill, result in drive(sweeper, trials):

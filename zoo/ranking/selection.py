@@ -1,4 +1,4 @@
-"""The skills, seeds and folder that a card or a comparison is asked for."""
+"""The skills, seeds, folder and checked lengths of a card or a comparison."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +12,7 @@ from zoo.registry import TASKS
 from zoo.registry.pattern import Pattern, canonical
 from zoo.runs.directory import slug
 from zoo.task import sequence_length
+from zoo.testing import LENGTHS
 from zoo.training.job import outline
 
 
@@ -43,9 +44,9 @@ def default_folder(layer: Any, options: Mapping[str, Any]) -> Path:
     return Path("runs", f"rank-{slug('-'.join(words))}")
 
 
-def lengths_of(skills: Iterable[Skill]) -> set[int]:
-    """Every length at which these skills train or score a layer."""
-    lengths = set()
+def lengths_to_check(skills: Iterable[Skill]) -> set[int]:
+    """A short length, and every one at which these skills train or score a layer."""
+    lengths = {min(LENGTHS)}
     for skill in skills:
         task = TASKS.get(skill.task)
         for options in (skill.options, {**skill.options, **skill.eval_options}):
