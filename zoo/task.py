@@ -1,6 +1,7 @@
 """The task contract: examples, objectives and the base class of tasks."""
 
 import abc
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias, cast
@@ -277,9 +278,12 @@ def sequence_length(task: Task) -> int:
 
 def example_outline(task: Task) -> Example:
     """An example with shapes in place of its arrays. The task may be an `eval_shape` of one."""
-    return eqx.filter_eval_shape(_any_example, task)
+    arrays, rest = eqx.partition(task, lambda leaf: hasattr(leaf, "shape"))
+    leaves, structure = jax.tree.flatten(rest)
+    return _any_example.eval_shape(arrays, tuple(leaves), structure)
 
 
-@eqx.filter_jit  # Never compiled. It caches the trace.
-def _any_example(task: Task) -> Example:
+@functools.partial(jax.jit, static_argnums=(1, 2))  # Never compiled. It caches the trace.
+def _any_example(arrays: Any, leaves: tuple[Any, ...], structure: Any) -> Example:
+    task = eqx.combine(arrays, structure.unflatten(leaves))
     return task.sample(jax.random.key(0))

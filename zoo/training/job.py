@@ -67,7 +67,7 @@ class Job:
             jax.default_matmul_precision(self.config.precision),
             jax.enable_x64(False),
             jax.threefry_partitionable(True),
-            jax.default_device(device or jax.default_device.value),
+            jax.default_device(device or jax.default_device.value or jax.local_devices()[0]),
             scan_method(self.config.scan),
             kernels(self.config.kernels),
             unbatched_lapack(),

@@ -96,6 +96,8 @@ def _initial_state(optimizer: Optimizer, params: PyTree) -> PyTree:
 
 def hyperparameters(stage: Stage) -> Hyperparameters:
     values = vars(stage) | {"final_penalty": stage.penalty_at_end, "clip": stage.clip or np.inf}
+    if not (stage.weight_decay or stage.is_penalised):
+        del values["weight_decay"]  # Adding zero to every array takes a second to compile.
     return {k: np.asarray(v, np.float32) for k, v in values.items() if isinstance(v, int | float)}
 
 
@@ -126,20 +128,23 @@ def apply_update(
     opt_state: PyTree,
 ) -> tuple[PyTree, PyTree]:
     """The parameters and the optimiser's state after one update."""
-    lr, decay = learning_rate(hyper, count), hyper["weight_decay"]
+    lr, decay = learning_rate(hyper, count), hyper.get("weight_decay", 0.0)
     coupled, decoupled = (decay, 0.0) if optimizer.coupled else (0.0, decay)
 
-    def decayed(tree: PyTree) -> PyTree:
-        return jax.tree.map(lambda recurrent: not recurrent, recurrent_mask(tree))
+    def add_weights(factor: Float[ArrayLike, ""]) -> optax.GradientTransformation:
+        if "weight_decay" not in hyper:
+            return optax.identity()
+        decayed = jax.tree.map(lambda recurrent: not recurrent, recurrent_mask(params))
+        return optax.add_decayed_weights(factor, lambda _: decayed)
 
     # These have no state, so a checkpoint holds only that of the optimiser between them.
     before = optax.chain(
-        optax.add_decayed_weights(penalty(hyper, count) + coupled, decayed),
+        add_weights(penalty(hyper, count) + coupled),
         _clip_by_global_norm(hyper["clip"]),
     )
     after = optax.chain(
         optax.masked(optax.scale(hyper["recurrent_lr"]), recurrent_mask),
-        optax.add_decayed_weights(-lr * decoupled, decayed),
+        add_weights(-lr * decoupled),
     )
     grads, _ = before.update(grads, before.init(params), params)
     updates, opt_state = optimizer.at(lr).update(grads, opt_state, params, count=count)
