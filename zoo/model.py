@@ -193,7 +193,7 @@ def scans_by_steps(model: Any) -> bool:
 
 def on_device(model: T) -> T:
     """Convert any NumPy arrays in the model to JAX arrays."""
-    return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, model)
+    return jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, model)
 
 
 def spectral_radius(model: SequenceModel) -> float | None:

@@ -18,7 +18,7 @@ from zoo.training.batches import draw, key_for
 from zoo.training.losses import predict
 from zoo.training.planning import plan
 from zoo.training.soap import scale_by_soap
-from zoo.training.step import apply_update, fresh_state, hyperparameters, learning_rate, penalty
+from zoo.training.step import apply_update, hyperparameters, learning_rate, penalty
 
 
 def one_update(model, optimizer, **settings):
@@ -171,7 +171,7 @@ def test_the_steps_lower_for_cuda_at_full_precision_with_no_host_callback(name, 
         monkeypatch.setattr(module, "current_platform", lambda: "gpu", raising=False)
     job = plan(name, "teacher-student", model_options=small(name), task_options={"length": 40})
     model, task, stage = job.model_outline, job.task_outline, job.config.recipe.stages[0]
-    state = eqx.filter_eval_shape(fresh_state, model, optimizer := job.optimizer(stage))
+    state = step.state_outline(model, optimizer := job.optimizer(stage))
     span = step.Span(*np.arange(3, dtype=np.int32))
     with job.jax_context():
         traced = jax.jit(lambda *arrays: step.run_steps(*arrays, optimizer, 2)).trace(

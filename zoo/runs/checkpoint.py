@@ -108,7 +108,7 @@ class Checkpoint:
             if (name := _name(prefix, path)) not in self.arrays:
                 raise ZooError(f"the checkpoint has no '{name}'.{advice}")
             unused.discard(name)
-            stored = jnp.asarray(self.arrays[name])
+            stored = jax.device_put(self.arrays[name])
             stored = jax.random.wrap_key_data(stored) if _is_key(leaf) else stored
             if stored.shape != leaf.shape and not (resized and stored.ndim == leaf.ndim):
                 raise ZooError(

@@ -22,7 +22,7 @@ from zoo.training import assessment, steppers
 from zoo.training.batches import draw, key_for
 from zoo.training.job import Job
 from zoo.training.scoring import Measurement, Validator, measure_baselines
-from zoo.training.step import TrainState, fresh_state
+from zoo.training.step import TrainState, fresh_state, state_outline
 
 T = TypeVar("T")
 
@@ -182,7 +182,7 @@ def compile_ahead(job: Job, device: Any) -> None:
     stage = job.config.recipe.stages[0]
     if (optimizer := job.optimizer(stage)) and steppers.is_fed(stage, 1, device):
         with job.jax_context(device):
-            state = eqx.filter_eval_shape(fresh_state, job.model_outline, optimizer)
+            state = state_outline(job.model_outline, optimizer)
             steppers.compile_fed(optimizer, stage, state, job.task_outline)
 
 

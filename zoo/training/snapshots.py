@@ -2,15 +2,13 @@
 
 from typing import Any
 
-import equinox as eqx
-
 from zoo.config import Recipe
 from zoo.model import SequenceModel
 from zoo.runs.checkpoint import Checkpoint
 from zoo.training.fingerprint import fingerprint, verify
 from zoo.training.job import Job
 from zoo.training.loop import Best, Snapshot
-from zoo.training.step import TrainState, fresh_state
+from zoo.training.step import TrainState, fresh_state, state_outline
 
 
 def to_checkpoint(snapshot: Snapshot) -> Checkpoint:
@@ -49,7 +47,7 @@ def restore_snapshot(checkpoint: Checkpoint, job: Job) -> Snapshot:
         model = checkpoint.restore("model", job.model_outline, resized=recipe.shrinks)
     stage_start, stage = recipe.stage_at(checkpoint.step)
     optimizer = job.optimizer(stage)
-    blank = eqx.filter_eval_shape(fresh_state, model, optimizer)
+    blank = state_outline(model, optimizer)
     tally = checkpoint.restore("tally", blank.tally)
     if checkpoint.step == stage_start:  # A stage may have been added since this was the end.
         state = fresh_state(model, optimizer, tally)

@@ -15,7 +15,7 @@ from zoo.config import Stage
 from zoo.model import SequenceModel, parameter_count, recurrent_mask, trainable
 from zoo.task import Example, Task, example_outline, sequence_length, with_one_hot
 from zoo.training.batches import draw
-from zoo.training.compiling import Skeleton, arrays_of, run_throughout
+from zoo.training.compiling import Skeleton, arrays_of, run_once, run_throughout
 from zoo.training.losses import Criterion, batch_loss
 from zoo.training.optimizers import Optimizer
 from zoo.training.second_order import INITIAL_DAMPING
@@ -81,17 +81,23 @@ def fresh_state(
     model: SequenceModel, optimizer: Optimizer | None, tally: Tally | None = None
 ) -> TrainState:
     """The state in which a model enters a stage. `None` stands for Levenberg-Marquardt."""
+    return TrainState(model, run_once(_optimizer_state)(model, optimizer), tally or _no_tally())
+
+
+def state_outline(model: SequenceModel, optimizer: Optimizer | None) -> TrainState:
+    """The same with shapes in place of the optimiser's arrays. The model may be an outline."""
+    return TrainState(model, eqx.filter_eval_shape(_optimizer_state, model, optimizer), _no_tally())
+
+
+def _optimizer_state(model: SequenceModel, optimizer: Optimizer | None) -> PyTree:
     if optimizer is None:
-        opt_state = np.asarray(INITIAL_DAMPING, np.float32)
-    else:
-        opt_state = _initial_state(optimizer, eqx.filter(model, trainable(model)))
+        return jnp.asarray(INITIAL_DAMPING, jnp.float32)
+    return jax.tree.map(jnp.asarray, optimizer.init(eqx.filter(model, trainable(model))))
+
+
+def _no_tally() -> Tally:
     zero, none = np.zeros((), np.float32), np.zeros((), np.int32)
-    return TrainState(model, opt_state, tally or Tally(zero, zero, none, none))
-
-
-@eqx.filter_jit
-def _initial_state(optimizer: Optimizer, params: PyTree) -> PyTree:
-    return jax.tree.map(jnp.asarray, optimizer.init(params))
+    return Tally(zero, zero, none, none)
 
 
 def hyperparameters(stage: Stage) -> Hyperparameters:
