@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pydantic
 import pytest
 from support import KEY, assert_close
 
@@ -206,6 +207,14 @@ def needs_cuda(width):
 def test_what_cannot_run_rightly_is_refused(factory, message):
     with pytest.raises(zoo.ZooError, match=message):
         with_dropout(zoo.create_layer(factory, 4, key=KEY), KEY)(XS[0])
+
+
+def test_a_default_that_breaks_its_annotation_is_not_passed():
+    @pydantic.validate_call
+    def strict(width: int, layer_idx: int = None, bias: bool = True):  # noqa: RUF013
+        return nn.Linear(width, width, bias)
+
+    assert parameter_count(zoo.create_layer(strict, 4, key=KEY, bias="false")) == 16
 
 
 def test_a_module_is_no_model():

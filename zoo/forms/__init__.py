@@ -53,8 +53,10 @@ def build_layer(
         raise ZooError(
             f"it takes no key, and so is not a JAX layer of (width, *, key). {_install(framework)}"
         )
-    adapter = import_module(f"zoo.forms.from_{framework}")
-    return adapter.build(factory, width, key, options)
+    # A default is left to the factory, which may refuse to be given it, as `layer_idx: int = None`.
+    defaults = {name: parameter.default for name, parameter in signature.parameters.items()}
+    given = {k: v for k, v in options.items() if k not in defaults or v is not defaults[k]}
+    return import_module(f"zoo.forms.from_{framework}").build(factory, width, key, given)
 
 
 def explain(error: BaseException) -> str:

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 # An error is placed in the innermost of these methods that is not a library's.
 _METHODS = ("__init__", "__call__", "forward", "init_state", "sample", "scan", "step")
-_LIBRARIES = ("equinox", "flax", "jax", "jaxtyping", "torch", "zoo")
+_LIBRARIES = ("equinox", "flax", "jax", "jaxtyping", "pydantic", "torch", "zoo")
 
 
 @contextmanager
