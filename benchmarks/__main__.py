@@ -27,6 +27,7 @@ BENCHMARKS = {
     "gru": layers.gru,
     "lru": layers.lru,
     "step": training.step,
+    "torch": training.torch_steps,
     "recall": recall.recall,
     "scans": scans.scans,
     "scaling": scaling.scaling,

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from benchmarks.race import Contender
+from zoo import unwrap
 from zoo.layers import GRULayer, LSTMLayer
 
 torch: Any = import_module("torch")
@@ -146,3 +147,37 @@ def recall_loop(ours: Any, batch: Any) -> Contender:
         optimizer.step()
 
     return _contender("eager PyTorch", work, [loss()])
+
+
+def backbone_loop(ours: Any, batch: Any, repeats: int) -> Contender:
+    """The backbone around the very same PyTorch layers, on ids.
+
+    It reads out at the scored positions alone, and trains on one batch, so its data is free.
+    """
+    functional = torch.nn.functional
+    layers = torch.nn.ModuleList(unwrap(ours)).to(DEVICE).train()
+    embedding = ours.embedding.weight
+    arrays = (embedding[:, :-1].T, embedding[:, -1], ours.readout.weight, ours.readout.bias)
+    arrays += (ours.norm.scale, *(block.norm.scale for block in ours.blocks))
+    params = [_tensor(array).contiguous().requires_grad_() for array in arrays]
+    table, constant, readout, bias, last_scale, *scales = params
+    optimizer = torch.optim.AdamW([*params, *layers.parameters()], lr=1e-3, weight_decay=1e-4)
+    ids, targets = (_tensor(x).long() for x in (batch.inputs, batch.targets))
+    scored = _tensor(batch.weights) > 0
+
+    def norm(x: Any, scale: Any) -> Any:
+        return functional.rms_norm(x, x.shape[-1:], scale, ours.norm.eps)
+
+    def loss() -> Any:
+        x = functional.embedding(ids, table) + constant
+        for layer, scale in zip(layers, scales, strict=True):
+            x = x + layer(norm(x, scale))[0]
+        logits = functional.linear(norm(x[scored], last_scale), readout, bias)
+        return functional.cross_entropy(logits, targets[scored])
+
+    def work() -> None:
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+
+    return _contender("eager PyTorch", work, [loss()], repeats)

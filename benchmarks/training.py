@@ -56,6 +56,20 @@ def steps() -> Iterator[Row]:
         yield from race(f"{layer} training step {(batch, length, 64)}", contenders, rounds=7)
 
 
+def torch_steps() -> Iterator[Row]:
+    """Two PyTorch layers of width 64 in the backbone, on `mqar`."""
+    if not installed("torch"):
+        return
+    layers, peers = (import_module(f"benchmarks.torch_{x}") for x in ("layers", "peers"))
+    for layer, (batch, length) in product(layers.LAYERS, ((32, 32), (16, 256))):
+        task = zoo.create_task("mqar", key=KEY, length=length)
+        model = zoo.create_model("stack", task.in_size, task.out_size, key=KEY, pattern=layer)
+        with zoo.ops.kernels("auto"):
+            ours = compiled_step("zoo", model, task, replace(STAGE, batch_size=batch), 8)
+        theirs = peers.backbone_loop(model, draw(task, KEY, batch), 8)
+        yield from race(f"{layer.__name__} in PyTorch {(batch, length, 64)}", [ours, theirs])
+
+
 def compiled_step(
     name: str, model: zoo.SequenceModel, task: zoo.Task, stage: Stage, steps: int
 ) -> Contender:

@@ -131,6 +131,17 @@ def test_a_batch_is_one_forward_pass_and_each_seed_has_its_own_weights():
     assert_close((ys, of_inputs, of_layers.parameters["scale"]), wanted, 1e-6)
 
 
+def test_two_equal_layers_run_forward_once_each():
+    calls = []
+    layer = partial(Around, function=lambda module, x: calls.append(1) or x)
+    model = zoo.create_model("stack", 4, 2, key=KEY, pattern=layer, hidden_size=4, norm=False)
+    run = jax.jit(gradients)
+    for _ in range(2):
+        calls.clear()
+        jax.block_until_ready(run(model, XS))
+    assert len(calls) == 2
+
+
 def dropout(module, x):
     return nn.functional.dropout(x, 0.5, module.training)
 
@@ -199,7 +210,10 @@ def needs_cuda(width):
         (Overlapping, "'weight' shares its memory"),
         (Hashing, "'salt' has random integers"),
         (lambda width: 3, "must give a torch.nn.Module, not int"),
-        (partial(Around, function=needs_triton), "'triton'. It needs CUDA or Triton.*naive ops"),
+        (
+            partial(Around, function=needs_triton),
+            "'triton'. It needs CUDA or Triton.*plain PyTorch",
+        ),
         (needs_cuda, "CUDA enabled. It needs CUDA or Triton"),
         (lambda width: nn.Linear(width, width, device="meta"), "on the device meta.*on the CPU"),
     ],

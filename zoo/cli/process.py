@@ -34,7 +34,7 @@ def run_guarded(command: Callable[[], Any]) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.showwarning = compile_cache.show_warning
     atexit.register(_ignore_signals)
-    atexit.register(gc.freeze)  # Collecting all that JAX made would only delay the exit.
+    atexit.register(_skip_collection)
     try:
         command()
     except ZooError as error:
@@ -46,6 +46,12 @@ def run_guarded(command: Callable[[], Any]) -> None:
         os._exit(1)  # Other seeds' threads may still be compiling.
     except Interrupted:
         interrupts.leave()
+
+
+def _skip_collection() -> None:
+    """Collecting all that JAX made only delays the exit. Triton prints pages about any leak."""
+    if "triton" not in sys.modules:
+        gc.freeze()
 
 
 def _ignore_signals() -> None:

@@ -21,7 +21,7 @@ _GPU_ONLY = re.compile(r"(?<![a-z])(cuda|nvidia|triton|flash_attn|mamba_ssm|caus
 
 ON_THE_CPU = (
     "It needs CUDA or Triton, and a PyTorch layer runs on the CPU here. Call a version in plain "
-    "PyTorch, such as one of flash-linear-attention's naive ops, or port it to JAX with zoo.ops."
+    "PyTorch, such as a copy of flash-linear-attention's naive.py, or port it to JAX with zoo.ops."
 )
 
 

@@ -28,9 +28,6 @@ Vector = Float[np.ndarray, " values"]
 # The random generators are global, so threads take turns in the user's code.
 _turn = threading.RLock()
 
-# A graph waits for its backward pass. If more than this wait, the oldest is computed again.
-_MAX_WAITING = 32
-
 # Integers travel as float32, which holds them exactly up to this.
 _MAX_INTEGER = 2**24
 
@@ -44,9 +41,22 @@ class Slot(NamedTuple):
 
 
 class _Graph(NamedTuple):
+    """An instance in mid-call, and the idle instances that it returns to."""
+
     module: Any
     inputs: Any
     outputs: Any
+    idle: list[Any]
+
+    def release(self) -> None:
+        self.idle.append(self.module)
+
+
+# Graphs that wait for their backward pass, by ticket. They belong to no runner, since compiled code
+# may take each pass from another of several equal ones. Past the limit, the oldest is dropped.
+_waiting: dict[int, _Graph] = {}
+_tickets = itertools.count()
+_MAX_WAITING = 32
 
 
 class Runner:
@@ -70,8 +80,7 @@ class Runner:
         constants = [tensor for name, tensor in tensors.items() if name not in held]
         # A factory in a notebook may build another module than it did, after a cell has run again.
         self._identity = (factory, width, self.slots, _description(module, constants))
-        self._idle, self._waiting = [module], dict[int, _Graph]()
-        self._tickets, self._tried = itertools.count(1), set[tuple[int, bool, bool]]()
+        self._idle, self._tried = [module], set[tuple[int, bool, bool]]()
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Runner):
@@ -126,12 +135,12 @@ class Runner:
             graph, ticket = self._run(weights, xs, seed, gradient=keep), 0
             ys = graph.outputs.detach().to(torch.float32, copy=True).contiguous().numpy()
             if keep:
-                ticket = next(self._tickets) % 2**31
-                self._waiting[ticket] = graph
-                if len(self._waiting) > _MAX_WAITING:
-                    self._idle.append(self._waiting.pop(next(iter(self._waiting))).module)
+                ticket = 1 + next(_tickets) % (2**31 - 1)
+                _waiting[ticket] = graph
+                if len(_waiting) > _MAX_WAITING:
+                    _waiting.pop(next(iter(_waiting))).release()
             else:
-                self._idle.append(graph.module)
+                graph.release()
         return ys, ticket
 
     def backward(
@@ -139,13 +148,13 @@ class Runner:
     ) -> tuple[Vector, Batch]:
         """The gradients of the weights and the inputs, through the ticket's graph if it waits."""
         with _turn:
-            graph = self._waiting.pop(ticket, None) or self._run(weights, xs, seed, gradient=True)
+            graph = _waiting.pop(ticket, None) or self._run(weights, xs, seed, gradient=True)
             if graph.outputs.requires_grad:
                 with _seeded(seed or 0):
                     graph.outputs.backward(_copy(cotangents).to(graph.outputs.dtype))
             of_weights = self.vector([tensor.grad for tensor in self.held(graph.module)])
             graph.module.zero_grad()
-            self._idle.append(graph.module)
+            graph.release()
         of_inputs = graph.inputs.grad
         return of_weights, np.zeros_like(
             xs
@@ -186,7 +195,7 @@ class Runner:
         with _seeded(seed or 0), torch.set_grad_enabled(gradient):
             # The clone is no leaf of the graph, so the module may write into it.
             outputs = sequence_in(module(inputs.clone() if gradient else inputs), xs.shape)
-        return _Graph(module, inputs, outputs)
+        return _Graph(module, inputs, outputs, self._idle)
 
     def _split(self, vector: Any) -> list[Any]:
         parts = vector.split([math.prod(slot.shape) for slot in self.slots])
