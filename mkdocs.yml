@@ -16,6 +16,7 @@ nav:
   - Home: README.md
   - Write your own:
       - docs/tutorial.md
+      - docs/frameworks.md
       - docs/plugins.md
       - docs/python.md
   - Models and tasks:

@@ -26,6 +26,9 @@ BLOCK = re.compile(
     "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
 )
 def test_the_code_runs(cli, monkeypatch, tmp_path, page):
+    for extra in ("torch", "flax"):
+        if f"from {extra} import" in page.read_text():
+            pytest.importorskip(extra)
     monkeypatch.syspath_prepend(tmp_path)
     names = {}
     for file, language, code in BLOCK.findall(page.read_text()):
@@ -75,7 +78,7 @@ def public_names(module):
         return [name for name, value in vars(module).items() if inspect.isabstract(value)]
     if module is zoo.model:
         masks = ["recurrent_mask", "trainable"]
-        return [*masks, "parameter_count", "state_size", "with_dropout", "outputs_at"]
+        return [*masks, "parameter_count", "state_size", "streams", "with_dropout", "outputs_at"]
     return [name for name in module.__all__ if not inspect.ismodule(getattr(module, name))]
 
 

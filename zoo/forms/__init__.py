@@ -64,11 +64,12 @@ def explain(error: BaseException) -> str:
     cause = summarise(error)
     if isinstance(error, ZooError):
         return cause
-    if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
-        return f"{cause}. {_install(error.name)}"
+    missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    if missing in _EXTRAS:
+        return f"{cause}. {_install(missing)}"
     frames = traceback.walk_tb(error.__traceback__)
     packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames]
-    if "triton" in packages or ("torch" in sys.modules and _GPU_ONLY.search(cause)):
+    if "triton" in (missing, *packages) or ("torch" in sys.modules and _GPU_ONLY.search(cause)):
         return f"{cause.rstrip('.')}. {ON_THE_CPU}"
     return cause
 

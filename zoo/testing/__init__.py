@@ -1,6 +1,7 @@
 """Conformance checks for your own models, layers and tasks. `zoo check` runs the same ones."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -140,8 +141,9 @@ def run_checks(
         if next(iter(problems.values())):
             break
     if advise and isinstance(suite, ModelChecks) and not any(problems.values()):
-        for sentence in advice(suite.model, sizes[0]):
-            advise(sentence)
+        with suppress(ZooError), blame("it"):  # A step may refuse the made-up state.
+            for sentence in advice(suite.model, sizes[0]):
+                advise(sentence)
     return problems
 
 

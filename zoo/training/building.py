@@ -12,8 +12,7 @@ import equinox as eqx
 import jax
 from jaxtyping import PRNGKeyArray
 
-from zoo.errors import Attributed, ZooError
-from zoo.forms import explain
+from zoo.errors import Attributed, ZooError, summarise
 from zoo.registry.provenance import top
 from zoo.training.compiling import run_once
 
@@ -34,7 +33,7 @@ def blame(who: str) -> Iterator[None]:
     except ZooError as error:
         raise Attributed(f"{who}: {error}") from error
     except Exception as error:
-        place, cause = "", explain(error)
+        place, cause = "", summarise(error)
         for frame, line in traceback.walk_tb(error.__traceback__):
             package = top(frame.f_globals.get("__name__", ""))
             if frame.f_code.co_name in _METHODS and package not in _LIBRARIES:
