@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
@@ -40,7 +40,7 @@ def looks_ahead(model: SequenceModel, task: Task, batch: Example, seed: int = 0)
 
     def losses(model: SequenceModel, inputs: np.ndarray, scored: np.ndarray) -> np.ndarray:
         found = sequence_losses(
-            model, task, Example(*map(jnp.asarray, (inputs, batch.targets, scored)))
+            model, task, Example(*jax.device_put((inputs, batch.targets, scored)))
         )
         return np.where(np.isfinite(found), found, np.nan)
 
@@ -91,6 +91,6 @@ def unsaturated(model: SequenceModel) -> SequenceModel:
         fan_in = values.shape[-1] if values.ndim > 1 and values.size else 1
         noise = random.normal(0, 0.3 / np.sqrt(fan_in), values.shape)
         moved = np.where(np.abs(values) < _OUT_OF_REACH, values.clip(-1, 1) + noise, values)
-        return jnp.asarray(moved.astype(values.dtype))
+        return jax.device_put(moved.astype(values.dtype))
 
     return map_weights(opened, model)

@@ -1,6 +1,7 @@
 """Compiling a function, and how hard XLA works on it for a CPU, by how often it will run."""
 
 import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -47,12 +48,22 @@ def run_scoring(function: Callable[..., T]) -> Callable[..., T]:
 
 def run_throughout(function: Callable[..., T], platform: str, small: bool) -> Callable[..., T]:
     """`filter_jit` for training steps."""
-    return _jit(function, step_options(small), platform)
+    return _jit(function, _step_options(small), platform)
 
 
-def step_options(small: bool) -> dict[str, Any]:
+def _step_options(small: bool) -> dict[str, Any]:
     """For training steps. LLVM's higher levels take twice as long and gain nothing."""
     return {_LEVEL: 1} | _WIDE_VECTORS | _FAST_COMPILE | (_NO_YNNPACK if small else {})
+
+
+def brief_options(small: bool) -> dict[str, Any]:
+    """For the steps of a stage that may take no longer to run than to compile.
+
+    The older emitters halve the wait for a small step. A sweep's worker, whose XLA has one thread,
+    keeps the faster code, since it runs that again and again.
+    """
+    is_worker = os.environ.get("PJRT_NPROC") == "1"
+    return _step_options(small) | (_OLDER_EMITTERS if small and not is_worker else {})
 
 
 class Skeleton(NamedTuple):

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from zoo.config import Stage
 from zoo.task import Task, example_outline
 from zoo.training.batches import key_for, training_batches
-from zoo.training.compiling import Skeleton, arrays_of, run_on_arrays, step_options
+from zoo.training.compiling import Skeleton, arrays_of, brief_options, run_on_arrays
 from zoo.training.losses import Criterion
 from zoo.training.optimizers import Optimizer
 from zoo.training.second_order import levenberg_marquardt_step
@@ -87,7 +87,7 @@ def compile_fed(
         hyperparameters(stage),
     )
     like = (state, batches, _span(0, 0, 0), Criterion.of(task), key, numbers, optimizer)
-    options = step_options(is_small(state.model, task, stage.batch_size))
+    options = brief_options(is_small(state.model, task, stage.batch_size))
     with compiling:
         run = run_on_arrays(take_steps, options, *like).lower(*map(arrays_of, like)).compile()
     return run, arrays_of(batches)
