@@ -37,30 +37,19 @@ def grid_around(lr: float) -> list[float]:
     return [float(f"{lr * 10 ** (k / 2):.2g}") if k else lr for k in range(-4, 5)]
 
 
-def best_lr(
-    costs: Mapping[float, Cost], grid: Sequence[float] = (), tolerance: float = 0.0
-) -> float:
+def best_lr(costs: Mapping[float, Cost]) -> float:
     """The learning rate with the least cost.
 
-    Of equals it is the lowest, so that a search in which every run diverges moves downwards. With
-    a `tolerance`, it is the one nearest to the middle of `grid` among those whose loss is within
-    that of the least, so that noise does not widen the search.
+    Of equals it is the lowest, so that a search in which every run diverges moves downwards.
     """
-    best = min(sorted(costs), key=costs.__getitem__)
-    if not tolerance or costs[best].lost == 1:
-        return best
-    limit = costs[best]._replace(loss=costs[best].loss + tolerance)
-    close = [lr for lr in sorted(costs) if costs[lr] <= limit]
-    return min(close, key=lambda lr: (abs(grid.index(lr) - len(grid) // 2), costs[lr]))
+    return min(sorted(costs), key=costs.__getitem__)
 
 
-def next_lrs(
-    grid: Sequence[float], costs: Mapping[float, Cost], tolerance: float = 0.0
-) -> list[float]:
+def next_lrs(grid: Sequence[float], costs: Mapping[float, Cost]) -> list[float]:
     """Those still to try: the three in the middle of the grid, then the best one's neighbours."""
     centre = len(grid) // 2
     if costs.keys() >= set(grid[centre - 1 : centre + 2]):
-        centre = grid.index(best_lr(costs, grid, tolerance))
+        centre = grid.index(best_lr(costs))
     return [lr for lr in grid[max(centre - 1, 0) : centre + 2] if lr not in costs]
 
 
