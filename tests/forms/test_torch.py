@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pydantic
 import pytest
 from support import KEY, assert_close
 
@@ -130,6 +131,17 @@ def test_a_batch_is_one_forward_pass_and_each_seed_has_its_own_weights():
     assert_close((ys, of_inputs, of_layers.parameters["scale"]), wanted, 1e-6)
 
 
+def test_two_equal_layers_run_forward_once_each():
+    calls = []
+    layer = partial(Around, function=lambda module, x: calls.append(1) or x)
+    model = zoo.create_model("stack", 4, 2, key=KEY, pattern=layer, hidden_size=4, norm=False)
+    run = jax.jit(gradients)
+    for _ in range(2):
+        calls.clear()
+        jax.block_until_ready(run(model, XS))
+    assert len(calls) == 2
+
+
 def dropout(module, x):
     return nn.functional.dropout(x, 0.5, module.training)
 
@@ -198,7 +210,10 @@ def needs_cuda(width):
         (Overlapping, "'weight' shares its memory"),
         (Hashing, "'salt' has random integers"),
         (lambda width: 3, "must give a torch.nn.Module, not int"),
-        (partial(Around, function=needs_triton), "'triton'. It needs CUDA or Triton.*naive ops"),
+        (
+            partial(Around, function=needs_triton),
+            "'triton'. It needs CUDA or Triton.*plain PyTorch",
+        ),
         (needs_cuda, "CUDA enabled. It needs CUDA or Triton"),
         (lambda width: nn.Linear(width, width, device="meta"), "on the device meta.*on the CPU"),
     ],
@@ -206,6 +221,14 @@ def needs_cuda(width):
 def test_what_cannot_run_rightly_is_refused(factory, message):
     with pytest.raises(zoo.ZooError, match=message):
         with_dropout(zoo.create_layer(factory, 4, key=KEY), KEY)(XS[0])
+
+
+def test_a_default_that_breaks_its_annotation_is_not_passed():
+    @pydantic.validate_call
+    def strict(width: int, layer_idx: int = None, bias: bool = True):  # noqa: RUF013
+        return nn.Linear(width, width, bias)
+
+    assert parameter_count(zoo.create_layer(strict, 4, key=KEY, bias="false")) == 16
 
 
 def test_a_module_is_no_model():

@@ -21,7 +21,7 @@ _GPU_ONLY = re.compile(r"(?<![a-z])(cuda|nvidia|triton|flash_attn|mamba_ssm|caus
 
 ON_THE_CPU = (
     "It needs CUDA or Triton, and a PyTorch layer runs on the CPU here. Call a version in plain "
-    "PyTorch, such as one of flash-linear-attention's naive ops, or port it to JAX with zoo.ops."
+    "PyTorch, such as a copy of flash-linear-attention's naive.py, or port it to JAX with zoo.ops."
 )
 
 
@@ -53,8 +53,10 @@ def build_layer(
         raise ZooError(
             f"it takes no key, and so is not a JAX layer of (width, *, key). {_install(framework)}"
         )
-    adapter = import_module(f"zoo.forms.from_{framework}")
-    return adapter.build(factory, width, key, options)
+    # A default is left to the factory, which may refuse to be given it, as `layer_idx: int = None`.
+    defaults = {name: parameter.default for name, parameter in signature.parameters.items()}
+    given = {k: v for k, v in options.items() if k not in defaults or v is not defaults[k]}
+    return import_module(f"zoo.forms.from_{framework}").build(factory, width, key, given)
 
 
 def explain(error: BaseException) -> str:
@@ -62,11 +64,12 @@ def explain(error: BaseException) -> str:
     cause = summarise(error)
     if isinstance(error, ZooError):
         return cause
-    if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
-        return f"{cause}. {_install(error.name)}"
+    missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    if missing in _EXTRAS:
+        return f"{cause}. {_install(missing)}"
     frames = traceback.walk_tb(error.__traceback__)
     packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames]
-    if "triton" in packages or ("torch" in sys.modules and _GPU_ONLY.search(cause)):
+    if "triton" in (missing, *packages) or ("torch" in sys.modules and _GPU_ONLY.search(cause)):
         return f"{cause.rstrip('.')}. {ON_THE_CPU}"
     return cause
 

@@ -15,7 +15,7 @@ from zoo.config import Stage
 from zoo.model import SequenceModel, parameter_count, recurrent_mask, trainable
 from zoo.task import Example, Task, example_outline, sequence_length, with_one_hot
 from zoo.training.batches import draw
-from zoo.training.compiling import Skeleton, arrays_of, run_throughout
+from zoo.training.compiling import Skeleton, arrays_of, run_once, run_throughout
 from zoo.training.losses import Criterion, batch_loss
 from zoo.training.optimizers import Optimizer
 from zoo.training.second_order import INITIAL_DAMPING
@@ -81,21 +81,29 @@ def fresh_state(
     model: SequenceModel, optimizer: Optimizer | None, tally: Tally | None = None
 ) -> TrainState:
     """The state in which a model enters a stage. `None` stands for Levenberg-Marquardt."""
+    return TrainState(model, run_once(_optimizer_state)(model, optimizer), tally or _no_tally())
+
+
+def state_outline(model: SequenceModel, optimizer: Optimizer | None) -> TrainState:
+    """The same with shapes in place of the optimiser's arrays. The model may be an outline."""
+    return TrainState(model, eqx.filter_eval_shape(_optimizer_state, model, optimizer), _no_tally())
+
+
+def _optimizer_state(model: SequenceModel, optimizer: Optimizer | None) -> PyTree:
     if optimizer is None:
-        opt_state = np.asarray(INITIAL_DAMPING, np.float32)
-    else:
-        opt_state = _initial_state(optimizer, eqx.filter(model, trainable(model)))
+        return jnp.asarray(INITIAL_DAMPING, jnp.float32)
+    return jax.tree.map(jnp.asarray, optimizer.init(eqx.filter(model, trainable(model))))
+
+
+def _no_tally() -> Tally:
     zero, none = np.zeros((), np.float32), np.zeros((), np.int32)
-    return TrainState(model, opt_state, tally or Tally(zero, zero, none, none))
-
-
-@eqx.filter_jit
-def _initial_state(optimizer: Optimizer, params: PyTree) -> PyTree:
-    return jax.tree.map(jnp.asarray, optimizer.init(params))
+    return Tally(zero, zero, none, none)
 
 
 def hyperparameters(stage: Stage) -> Hyperparameters:
     values = vars(stage) | {"final_penalty": stage.penalty_at_end, "clip": stage.clip or np.inf}
+    if not (stage.weight_decay or stage.is_penalised):
+        del values["weight_decay"]  # Adding zero to every array takes a second to compile.
     return {k: np.asarray(v, np.float32) for k, v in values.items() if isinstance(v, int | float)}
 
 
@@ -126,20 +134,23 @@ def apply_update(
     opt_state: PyTree,
 ) -> tuple[PyTree, PyTree]:
     """The parameters and the optimiser's state after one update."""
-    lr, decay = learning_rate(hyper, count), hyper["weight_decay"]
+    lr, decay = learning_rate(hyper, count), hyper.get("weight_decay", 0.0)
     coupled, decoupled = (decay, 0.0) if optimizer.coupled else (0.0, decay)
 
-    def decayed(tree: PyTree) -> PyTree:
-        return jax.tree.map(lambda recurrent: not recurrent, recurrent_mask(tree))
+    def add_weights(factor: Float[ArrayLike, ""]) -> optax.GradientTransformation:
+        if "weight_decay" not in hyper:
+            return optax.identity()
+        decayed = jax.tree.map(lambda recurrent: not recurrent, recurrent_mask(params))
+        return optax.add_decayed_weights(factor, lambda _: decayed)
 
     # These have no state, so a checkpoint holds only that of the optimiser between them.
     before = optax.chain(
-        optax.add_decayed_weights(penalty(hyper, count) + coupled, decayed),
+        add_weights(penalty(hyper, count) + coupled),
         _clip_by_global_norm(hyper["clip"]),
     )
     after = optax.chain(
         optax.masked(optax.scale(hyper["recurrent_lr"]), recurrent_mask),
-        optax.add_decayed_weights(-lr * decoupled, decayed),
+        add_weights(-lr * decoupled),
     )
     grads, _ = before.update(grads, before.init(params), params)
     updates, opt_state = optimizer.at(lr).update(grads, opt_state, params, count=count)
