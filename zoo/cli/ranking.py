@@ -63,7 +63,7 @@ def rank(
 def compare(
     arms: Annotated[
         list[str],
-        Argument(metavar="ARM ARM...", help='A layer with any options, such as "gla heads=4".'),
+        Argument(metavar="ARM", help='Two or more layers, with any options: "gla heads=4".'),
     ],
     *,
     skills: Skills = None,

@@ -109,12 +109,14 @@ def eigenvalues_in_words(found: Mapping[str, Any]) -> str:
     words = found["words"][0].lower() + found["words"][1:]
     if "largest_modulus" in found:
         return f"After training on {found['skill']}, {words}"
-    return f"There are no eigenvalues of transitions: {words}"
+    return f"The eigenvalues of its transitions are left out: {words}"
 
 
 def state_in_words(size: Mapping[str, Any]) -> str:
     if size["state_grows"]:
-        return f"grows with the input: {size['state_size']:,} values at {suite.STATE_LENGTH} tokens"
+        return (
+            f"{size['state_size']:,} values at {suite.STATE_LENGTH} tokens, growing with the input"
+        )
     return f"{size['state_size']:,} values"
 
 
@@ -130,8 +132,8 @@ def summary(card: Mapping[str, Any]) -> Summary:
     """From the card's JSON."""
     skills = card["skills"]
     heading = (
-        f"Suite {card['suite']}. {card['layers']} layers of width {card['width']}, with "
-        f"{card['parameters']:,} parameters. State: {state_in_words(card)}. "
+        f"Suite {card['suite']}: {card['layers']} layers of width {card['width']}, with "
+        f"{card['parameters']:,} parameters and a state of {state_in_words(card)}. "
         f"{budget_in_words(card['optimizer'], list(skills.values()))}"
     )
     seeds = max(len(skill["seeds"]) for skill in skills.values())
