@@ -7,13 +7,17 @@ import sys
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
+import jax
 import pytest
 from support import TINY, ZOO, wait_for
 
 from zoo.experiments import Sweep
-from zoo.experiments.pool import next_group
+from zoo.experiments.pool import Pool, next_group
 from zoo.experiments.sweeping import Sweeper
+from zoo.experiments.work import WorkItem
+from zoo.runs.manifest import read_manifest
 
 # In place of training, a worker notes its process, and then does as the seed says.
 PLUGIN = """
@@ -40,6 +44,35 @@ if "conftest" not in sys.modules:
 )
 def test_a_worker_keeps_to_what_it_has_compiled_and_helps_another_last(own, known, taken):
     assert next_group({"a": 1, "b": 3, "c": 2}, set(own), set(known)) == taken
+
+
+def test_work_that_is_queued_first_goes_ahead_in_its_group_and_among_groups(monkeypatch):
+    monkeypatch.setattr(Pool, "_assign", lambda _: None)
+    pool, items = Pool(jax.devices("cpu")[:1], 1), [Mock(WorkItem) for _ in range(4)]
+    pool.add({"a": items[:1], "b": items[1:2]}, first=False)
+    pool.add({"b": items[2:3]}, first=True)
+    pool.add({"a": items[3:]}, first=False)
+    assert [items.index(x) for group in pool.waiting.values() for (x,) in group] == [2, 1, 0, 3]
+
+
+@pytest.mark.slow
+def test_runs_are_heard_of_as_they_end_and_more_can_be_submitted_meanwhile(tmp_path):
+    settings = {"steps": 2, "optimizer": "sgd", "eval_size": 64}
+    sweep = Sweep("gated-rnn", "icl-regression", {"hidden_size": 4}, seeds=3, **settings)
+    executed, heard = [], []
+    progress = {"progress": lambda run, *counts: executed.append((*run.seeds, *counts))}
+    with closing(Sweeper(tmp_path, workers=1, curves=False, **progress)) as sweeper:
+        sweeper.start()
+        assert [run.status for run in sweeper.submit([sweep])] == ["unfinished"] * 3
+        for run in sweeper.as_ended():
+            heard.append((*run.seeds, run.status))
+            if len(heard) == 1:  # Seed 0 has ended, 1 is training and 2 waits.
+                sweeper.submit([replace(sweep, seeds=[0, 3])], first=True)
+                sweeper.submit([replace(sweep, seeds=[2], eval_options={"pairs": 5})])
+    assert heard == [(seed, "done") for seed in (0, 0, 1, 3, 2, 2)]
+    assert executed == [(0, 1, 3), (1, 2, 4), (3, 3, 4), (2, 4, 5), (2, 5, 5)]
+    assert len(read_manifest(tmp_path)) == 4 and not list(tmp_path.rglob("*.png"))
+    assert [file.parent.name[-5:] for file in tmp_path.rglob("shifted.json")] == ["seed2"]
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 from functools import partial
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -13,8 +14,9 @@ import pytest
 from support import KEY, Leaky, RunningSum, assert_close, on_jax, random_model, small, tiered
 
 import zoo
+from zoo.runs.directory import RunDirectory
 from zoo.training import Recipe, Stage, optimizers, second_order, step
-from zoo.training.batches import draw, key_for
+from zoo.training.batches import draw, key_for, training_batches
 from zoo.training.losses import predict
 from zoo.training.planning import plan
 from zoo.training.soap import scale_by_soap
@@ -115,7 +117,9 @@ def test_levenberg_marquardt_on_classes_is_refused(tmp_path):
         zoo.train(Leaky, "mqar", recipe=recipe, out=tmp_path)
 
 
-def test_the_trainer_takes_the_steps_of_a_plain_optax_loop(tmp_path):
+@pytest.mark.parametrize("most_fed", [5000, 0], ids=["fed by the host", "drawn in the loop"])
+def test_the_trainer_takes_the_steps_of_a_plain_optax_loop(tmp_path, monkeypatch, most_fed):
+    monkeypatch.setattr("zoo.training.steppers._MOST_FED_STEPS", most_fed)
     stage = Stage("adamw", 30, batch_size=4, lr=0.01, weight_decay=0.1)
     result = zoo.train(Leaky, RunningSum, recipe=Recipe("own", (stage,)), seed=5, out=tmp_path)
     task, model = RunningSum(key=KEY), Leaky(1, 1, key=key_for(5, "model"))
@@ -135,6 +139,45 @@ def test_the_trainer_takes_the_steps_of_a_plain_optax_loop(tmp_path):
         model, state = update(model, state, jax.random.fold_in(key_for(5, "training"), n))
     assert_close(result.seeds[0].model, model, 1e-5)
     assert result.seeds[0].eval != result.seeds[0].validation
+
+
+@pytest.mark.parametrize(("batch_size", "start", "stop"), [(5, 49, 54), (300, 1, 3)])
+def test_the_host_feeds_each_step_the_batch_of_its_key(batch_size, start, stop):
+    """A call draws 256 examples, so these batches straddle calls."""
+    task = RunningSum(key=KEY)
+    wanted = [draw(task, jax.random.fold_in(KEY, n), batch_size) for n in range(start, stop)]
+    found = training_batches(task, KEY, batch_size)(start, stop)
+    assert_close(found, jax.tree.map(lambda *xs: np.stack(xs), *wanted), 1e-6)
+
+
+class Counting(Leaky):
+    """Notes the number of positions of each trace."""
+
+    traced: ClassVar[list[int]] = []
+
+    def scan(self, state, xs):
+        self.traced.append(len(xs))
+        return super().scan(state, xs)
+
+
+class Negation(RunningSum):
+    position_label = "position"
+
+    def sample(self, key):
+        xs = jax.random.normal(key, (self.length, 1))
+        return zoo.Example(inputs=xs, targets=-xs, weights=jnp.ones(self.length))
+
+
+@pytest.mark.slow
+def test_a_second_task_of_one_shape_traces_the_model_no_more_and_is_learned(tmp_path, traces):
+    settings = {"steps": 300, "lr": 0.1, "optimizer": "adamw", "batch_size": 4}
+    zoo.train(Counting, RunningSum, out=tmp_path / "a", **settings)
+    before = list(Counting.traced)
+    (seed,) = zoo.train(Counting, Negation, out=tmp_path / "b", **settings).seeds
+    assert Counting.traced == before and len(traces) == 1
+    assert seed.eval["loss"] < 0.01
+    curve = RunDirectory(tmp_path / "b").read().result.by_position[0].model
+    assert len(curve) == 16 and np.mean(curve) == pytest.approx(seed.eval["loss"])
 
 
 def test_soap_keeps_its_eigenbases_inside_the_loop_that_mostly_does_not_run():

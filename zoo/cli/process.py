@@ -19,7 +19,6 @@ def configure_environment() -> None:
     """Defaults that JAX reads at import. Whatever the user has set stands."""
     # The optimiser's small eigenproblems lose more to waking threads than they gain.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    os.environ.setdefault("JAX_CPU_ENABLE_ASYNC_DISPATCH", "0")
     compile_cache.use_cache()
     # Importing and tracing make millions of objects that live on, and few cycles.
     gc.set_threshold(200_000)

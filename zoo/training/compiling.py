@@ -123,7 +123,7 @@ def _on_first_call(function: Callable[..., T], options: dict[str, Any]) -> Calla
 
 
 def _jit(function: Callable[..., T], options: dict[str, Any], platform: str) -> Callable[..., T]:
-    settings: Any = {"compiler_options": _known(options, platform)}
+    settings: Any = {"compiler_options": known} if (known := _known(options, platform)) else {}
     return eqx.filter_jit(function, **settings)
 
 
