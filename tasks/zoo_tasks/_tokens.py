@@ -1,5 +1,7 @@
 """The base class of the recall and copying tasks, and helpers for all token tasks."""
 
+from typing import ClassVar
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -16,8 +18,12 @@ class TokenTask(zoo.Task):
     out_size: int = eqx.field(static=True)
     answers: range = eqx.field(static=True)
     objective = zoo.CrossEntropy()
+    recalls: ClassVar[bool] = True
+    """Whether each target is a copy of an earlier token."""
 
-    def offers(self, inputs: Float[Array, "time vocab"]) -> Int[Array, " time"]:
+    def offers(self, inputs: Float[Array, "time vocab"]) -> Int[Array, " time"] | None:
+        if not self.recalls:
+            return None
         tokens = inputs.argmax(1)
         return jnp.where((tokens >= self.answers.start) & (tokens < self.answers.stop), tokens, -1)
 
