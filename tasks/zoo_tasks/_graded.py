@@ -27,7 +27,7 @@ class GradedTask(TokenTask):
         self.in_size, self.out_size, self.answers = vocab_size, CLASSES, range(answers)
 
     def training_defaults(self) -> dict[str, dict[str, float]]:
-        return {"general": {"steps": 1000, "batch_size": 16, "lr": 1e-2, "warmup": 0.05}}
+        return {"general": {"steps": 1500, "batch_size": 16}}
 
 
 def count_rounds(length: int, size: int) -> int:
@@ -65,4 +65,6 @@ def in_rounds(
     def join(columns: list[ArrayLike], dtype: type) -> Array:
         return jnp.stack([jnp.broadcast_to(x, shape).astype(dtype) for x in columns], 1).ravel()
 
-    return zoo.Example(join(tokens, jnp.int32), join(targets, jnp.int32), join(weights, jnp.float32))
+    return zoo.Example(
+        join(tokens, jnp.int32), join(targets, jnp.int32), join(weights, jnp.float32)
+    )

@@ -56,13 +56,17 @@ class Markov(graded.GradedTask):
     def sample(self, key: PRNGKeyArray) -> zoo.Example:
         # Drawing each token from the posterior so far gives the same sequences as drawing a chain
         # first (Pólya's urn), and needs no slow Dirichlet sampler.
-        def advance(carry: tuple[Array, Array], uniform: Array) -> tuple[tuple[Array, Array], Array]:
+        def advance(
+            carry: tuple[Array, Array], uniform: Array
+        ) -> tuple[tuple[Array, Array], Array]:
             counts, context = carry
             bounds = jnp.cumsum(counts[context])
             token = (bounds[:-1] <= uniform * bounds[-1]).sum(dtype=jnp.int32)
             return self._observe(counts, context, token), token
 
-        _, tokens = jax.lax.scan(advance, self._prior(), jax.random.uniform(key, (self.length + 1,)))
+        _, tokens = jax.lax.scan(
+            advance, self._prior(), jax.random.uniform(key, (self.length + 1,))
+        )
         return graded.in_rounds(tokens=[tokens[:-1]], targets=[tokens[1:]], weights=[1])
 
     def baselines(self) -> dict[str, Predictor]:
@@ -84,7 +88,10 @@ class Markov(graded.GradedTask):
         return jnp.full((symbols**self.order, symbols), self.concentration), jnp.int32(0)
 
     def _observe(
-        self, counts: Float[Array, "contexts symbols"], context: Int[Array, ""], token: Int[Array, ""]
+        self,
+        counts: Float[Array, "contexts symbols"],
+        context: Int[Array, ""],
+        token: Int[Array, ""],
     ) -> tuple[Float[Array, "contexts symbols"], Int[Array, ""]]:
         """The counts and the context after one more token."""
         return counts.at[context, token].add(1), (context * len(self.answers) + token) % len(counts)

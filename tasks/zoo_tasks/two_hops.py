@@ -40,7 +40,9 @@ class TwoHops(graded.GradedTask):
     ) -> None:
         self.rounds, self.names = graded.count_rounds(length, 4 + _QUERIES), names
         self._set_sizes(vocab_size, _VALUES)
-        rule = f"each round takes a new name, so at this length names must be at least {self.rounds}"
+        rule = (
+            f"each round takes a new name, so at this length names must be at least {self.rounds}"
+        )
         require(names >= self.rounds, rule, length=length, names=names)
         rule = f"vocab_size must be at least {graded.CLASSES} + 2 × names"
         require(vocab_size >= graded.CLASSES + 2 * names, rule, vocab_size=vocab_size, names=names)

@@ -7,7 +7,7 @@ from zoo.ranking.skill import Curve, Skill, points
 
 VERSION = 3
 
-BACKBONE = {"norm": True, "skip": True, "mlp_ratio": 2, "tie": False, "dropout": 0.0}
+BACKBONE = {"norm": True, "skip": True, "mlp_ratio": 2, "canon": 4, "tie": False, "dropout": 0.0}
 DEPTH = 2
 
 PARAMETERS, TOLERANCE = 16_000, 0.15
@@ -22,28 +22,38 @@ SEEDS = 5
 SEARCH_SEED = 999_999
 """The seed that chooses the learning rate. It is never scored."""
 
-PROBE = Skill("probe", "", "mqar", {"vocab_size": 16, "length": 48, "pairs": 4}, 1, 1)
+PROBE = Skill("probe", "", "growing-recall", {"length": 48}, 1, 1)
 """Never trained. A layer's size and its fingerprint are taken on this task's inputs."""
 
+# All token tasks train at one length, and are scored at two, so that a layer compiles few times.
+_TRAINED, _LONGER, _LONGEST = 48, 144, 384
+_BATCH_SIZE = 16
 
-def _tracking(name: str, description: str, group: str, steps: int, eigenvalues: bool) -> Skill:
+
+def _settings(eval_size: int) -> dict[str, float]:
+    # Some layers mark recurrence parameters, which must not earn them a learning rate of their own.
+    return {"recurrent_lr": 1.0, "eval_size": eval_size}
+
+
+def _tracking(name: str, description: str, options: dict[str, str], steps: int) -> Skill:
     return Skill(
         name,
         description,
-        "word-problem",
-        {"group": group, "length": 16},
+        "running-product",
+        options | {"length": _TRAINED},
         steps=steps,
-        batch_size=32,
-        eval_options={"length": 256},
+        batch_size=_BATCH_SIZE,
+        settings=_settings(49_152),
+        eval_options={"length": _LONGEST},
         curve=Curve(
             unit="length",
-            points=points([*range(0, 32, 4), *range(32, 257, 16)], lambda i: i + 1),
-            trained=16,
-            scored=(32, 256),
+            points=points([*range(0, 48, 4), *range(48, _LONGEST + 1, 16)], lambda i: i + 1),
+            trained=_TRAINED,
+            scored=(_TRAINED, _LONGEST),
             phrase="tracks {} tokens at 90%",
         ),
         analysis="automaton",
-        eigenvalues=eigenvalues,
+        eigenvalues=name == "parity",
     )
 
 
@@ -51,38 +61,116 @@ def _tracking(name: str, description: str, group: str, steps: int, eigenvalues: 
 SKILLS = (
     Skill(
         "recall",
-        "close the innermost open bracket",
-        "dyck",
-        {"length": 32, "depth": 6},
-        steps=300,
-        batch_size=16,
-        eval_options={"length": 64, "min_length": 64},
+        "give the value that came with a key, as the pairs pile up",
+        "growing-recall",
+        {"length": _TRAINED},
+        steps=1500,
+        batch_size=_BATCH_SIZE,
+        settings=_settings(16_384),
+        eval_options={"length": _LONGER},
         curve=Curve(
-            unit="brackets",
-            points=points(range(0, 61, 4), lambda i: i + 1),
-            trained=32,
-            scored=(16, 64),
-            phrase="holds {} brackets at 90%",
+            unit="pairs",
+            points=points(range(0, 49, 2), lambda write: write + 1),
+            trained=16,
+            scored=(4, 48),
+            phrase="holds {} pairs at 90%",
+        ),
+        analysis="attention",
+    ),
+    Skill(
+        "overwrite",
+        "give a key's latest value, when three writes in four replace one",
+        "growing-recall",
+        {"length": _TRAINED, "overwrites": 3},
+        steps=1000,
+        batch_size=_BATCH_SIZE,
+        settings=_settings(16_384),
+        eval_options={"length": _LONGER},
+        curve=Curve(
+            unit="keys",
+            points=points(range(0, 49, 4), lambda write: write // 4 + 1),
+            trained=4,
+            scored=(2, 12),
+            phrase="keeps {} keys current at 90%",
+        ),
+    ),
+    Skill(
+        "selection",
+        "keep 8 values through a long run of distractors",
+        "flip-flop",
+        {"length": _TRAINED},
+        steps=1000,
+        batch_size=_BATCH_SIZE,
+        settings=_settings(16_384),
+        eval_options={"length": _LONGEST, "writes": 0},
+        curve=Curve(
+            unit="distractors",
+            points=points([8, 12, 16, *range(24, 129, 8)], lambda write: write - 7),
+            trained=8,
+            scored=(0, 120),
+            phrase="ignores {} distractors at 90%",
+        ),
+    ),
+    Skill(
+        "hops",
+        "follow a name to its key, and that key to its value",
+        "two-hops",
+        {"length": _TRAINED},
+        steps=2000,
+        batch_size=_BATCH_SIZE,
+        settings=_settings(32_768),
+        eval_options={"length": _LONGER},
+        curve=Curve(
+            unit="links",
+            # The first of a round's 9 answers takes a single hop, and is left out.
+            points={links: range(9 * links - 8, 9 * links) for links in range(1, 13)},
+            trained=4,
+            scored=(2, 12),
+            phrase="follows {} links at 90%",
+        ),
+    ),
+    Skill(
+        "language",
+        "predict a Markov chain that is new in every sequence",
+        "markov",
+        {"length": _TRAINED},
+        steps=1000,
+        batch_size=_BATCH_SIZE,
+        settings=_settings(49_152),
+        eval_options={"length": _LONGER},
+        curve=Curve(
+            unit="tokens seen",
+            points=points(range(0, _LONGER + 1, 8), lambda i: i + 1),
+            trained=_TRAINED,
+            scored=(16, _LONGER),
+            phrase="as good as counting {} tokens",
+            best="bayes",
         ),
     ),
     Skill(
         "regression",
-        "linear regression in context",
+        "linear regression in context, in 8 dimensions",
         "icl-functions",
-        {"size": 5, "points": 16},
-        steps=600,
-        batch_size=32,
+        {"size": 8, "points": 24},
+        steps=1000,
+        batch_size=_BATCH_SIZE,
+        settings=_settings(16_384),
         curve=Curve(
             unit="examples seen",
-            points=points(range(17), lambda i: i),
-            trained=15,
-            scored=(5, 15),
-            phrase="does with 15 examples what least squares does with {}",
+            points=points(range(25), lambda i: i),
+            trained=23,
+            scored=(4, 23),
+            phrase="as least squares on {} examples",
             trivial="zero",
             best="least-squares",
         ),
         analysis="algorithm",
     ),
-    _tracking("parity", "keep a running sum modulo 2", "Z2", 1000, eigenvalues=True),
-    _tracking("group", "keep a running product in S3", "S3", 1500, eigenvalues=False),
+    _tracking("parity", "keep a running sum modulo 2", {"group": "Z2"}, 600),
+    _tracking(
+        "group",
+        "keep a running product of swaps in S3",
+        {"group": "S3", "generators": "swaps"},
+        1200,
+    ),
 )
