@@ -34,7 +34,7 @@ class TokenTask(zoo.Task):
     def baselines(self) -> dict[str, Predictor]:
         """The same probability for every token that can be an answer."""
 
-        def chance(inputs: Float[Array, "time vocab"]) -> Float[Array, "time vocab"]:
+        def chance(inputs: Float[Array, "time vocab"]) -> Float[Array, "time classes"]:
             # One row, broadcast, so that XLA never builds the rows of unscored positions.
             logits = jnp.full(self.out_size, -1e9).at[self.answers.start : self.answers.stop].set(0)
             return jnp.broadcast_to(logits, (len(inputs), self.out_size))
