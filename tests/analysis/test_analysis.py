@@ -322,3 +322,10 @@ def test_a_probe_on_one_sequence_is_declined_and_not_scored_as_perfect(tiny_task
     layer = tiny_task.reference()
     with pytest.raises(analysis.NotApplicable, match="at least two sequences"):
         analysis.linear_probes(layer, layer, np.ones((1, 8, 1)))
+
+
+def test_transitions_leave_out_a_cache(tiny_task):
+    sizes, options = (tiny_task.in_size, tiny_task.out_size), {"hidden_size": 8, "canon": 2}
+    model = zoo.create_model("stack", *sizes, key=KEY, pattern="attention+diagonal", **options)
+    found = analysis.analyze(model, tiny_task, only=["transitions"]).transitions
+    assert found["largest_modulus"] == pytest.approx(zoo.model.spectral_radius(model), abs=1e-5)

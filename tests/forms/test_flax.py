@@ -18,15 +18,19 @@ class Noisy(nnx.Module):
     def __init__(self, width, *, rngs):
         self.first = self.second = nnx.Linear(width, width, rngs=rngs)
         self.fixed = nnx.Variable(jax.random.normal(rngs.params(), (1, 1, width)))
+        self.bare = jnp.ones((1, 1, width))
         self.drop = nnx.Dropout(0.5, rngs=rngs)
 
     def __call__(self, x, train=True):
-        y = self.drop(self.second(self.first(x)) * self.fixed[...])
-        return y + 100 * train, None
+        return self.drop(self.mix(x)) + 100 * train, None
+
+    @nnx.remat
+    def mix(self, x):
+        return self.second(self.first(x)) * self.fixed[...] * self.bare
 
 
 def test_dropout_follows_the_key_and_only_parameters_count():
-    layer = zoo.create_layer(Noisy, 4, key=KEY)
+    layer = eqx.filter_jit(zoo.create_layer)(Noisy, 4, key=KEY)
     assert parameter_count(layer) == 20
     wanted = Noisy(4, rngs=nnx.Rngs(KEY))
     wanted.eval()
@@ -39,4 +43,4 @@ def test_dropout_follows_the_key_and_only_parameters_count():
 def test_batch_normalisation_is_refused():
     layer = zoo.create_layer(lambda width, rngs: nnx.BatchNorm(width, rngs=rngs), 4, key=KEY)
     with pytest.raises(zoo.ZooError, match="changes 'mean' as it runs"):
-        with_dropout(layer, KEY)(XS)
+        jax.eval_shape(jax.vmap(with_dropout(layer, KEY)), XS[None])

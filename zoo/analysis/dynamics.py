@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from itertools import cycle
+from itertools import count, cycle
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -23,7 +23,7 @@ from zoo.analysis.contract import (
     map_in_batches,
     require_reverse_mode,
 )
-from zoo.hooks import Layered
+from zoo.hooks import Caching, Layered
 from zoo.model import SequenceModel, State, spectral_radius, streams
 from zoo.report.style import COLOURS, MARKERS, literal, new_figure
 from zoo.task import has_ids
@@ -37,11 +37,12 @@ REAL_TOLERANCE = 0.02
 
 
 class StatePart(NamedTuple):
-    """One floating-point array of a state, and its columns in `hidden_states`."""
+    """One floating-point array of a state: its columns in `hidden_states`, and its leaf's index."""
 
     layer: str
     name: str
     columns: slice
+    place: int
 
     @property
     def size(self) -> int:
@@ -55,14 +56,15 @@ def state_parts(model: SequenceModel) -> list[StatePart]:
     layers = [("", state)]
     if isinstance(model, Layered):
         layers = zip(model.layer_names(), state, strict=True)
-    parts, start = [], 0
+    parts, start, places = [], 0, count()
     for layer, layer_state in layers:
         for path, leaf in jax.tree.leaves_with_path(layer_state):
+            place = next(places)
             if eqx.is_inexact_array(leaf) and leaf.size:
                 end = start + len(jax.eval_shape(_flatten, leaf))
                 shape = "×".join(map(str, leaf.shape)) or "1"
                 name = f"{layer} state{jax.tree_util.keystr(path)} ({shape})".lstrip()
-                parts.append(StatePart(layer, name, slice(start, end)))
+                parts.append(StatePart(layer, name, slice(start, end), place))
                 start = end
     return parts
 
@@ -180,22 +182,24 @@ def _draw_flow(norms: list[float]) -> Figure:
 
 def transitions(subject: Subject) -> Finding:
     """Plot the eigenvalues of ∂ next state / ∂ state, for each token and layer."""
-    parts = state_parts(subject.model)
-    size = sum(part.size for part in parts)
-    if not 0 < size <= MAX_STATE_SIZE:
-        raise NotApplicable(f"this takes a state of 1 to {MAX_STATE_SIZE:,} values, not {size:,}.")
+    layers = _recurrent_layers(subject.model)
+    sizes = [sum(part.size for part in parts) for parts in layers.values()]
+    if not 0 < max(sizes, default=0) <= MAX_STATE_SIZE:
+        raise NotApplicable(
+            f"this takes layers whose state, without any cache, has 1 to {MAX_STATE_SIZE:,} "
+            f"values, not {max(sizes, default=0):,}."
+        )
     xs = subject.batch.inputs[0]
     require_reverse_mode(subject.model, xs)
     prefix = xs[: max(1, len(xs) // 2)]
-    spectra = {part.layer: {} for part in parts}
+    places = tuple(tuple(part.place for part in parts) for parts in layers.values())
+    spectra = {layer: {} for layer in layers}
     for token, x in _next_inputs(subject, len(prefix)).items():
-        matrix = np.asarray(_state_jacobian(subject.model, prefix, x), np.float64)
-        if not np.isfinite(matrix).all():
-            raise NotApplicable("the model's transition is not finite.")
-        for layer, by_token in spectra.items():
-            columns = [part.columns for part in parts if part.layer == layer]
-            span = slice(columns[0].start, columns[-1].stop)
-            by_token[token] = _eigenvalues(matrix[span, span])
+        matrices = _state_jacobians(subject.model, prefix, x, places)
+        for by_token, matrix in zip(spectra.values(), matrices, strict=True):
+            if not np.isfinite(matrix).all():
+                raise NotApplicable("the model's transition is not finite.")
+            by_token[token] = _eigenvalues(np.asarray(matrix, np.float64))
     every = np.concatenate([x for by_token in spectra.values() for x in by_token.values()])
     values = {
         "largest_modulus": float(abs(every).max()),
@@ -212,6 +216,28 @@ def transitions(subject: Subject) -> Finding:
     return Finding({"transitions": values}, words, {"transitions": partial(_draw_spectra, spectra)})
 
 
+def _recurrent_layers(model: SequenceModel) -> dict[str, list[StatePart]]:
+    """The parts of each layer's state, less any cache, which only stores what it is given."""
+    every = state_parts(model)
+
+    def without_state(node: Any) -> Any:
+        return _Stateless() if isinstance(node, Caching) else node
+
+    bare = jax.tree.map(without_state, model, is_leaf=lambda node: isinstance(node, Caching))
+    kept = {path for path, _ in jax.tree.leaves_with_path(bare.init_state())}
+    paths = [path for path, _ in jax.tree.leaves_with_path(model.init_state())]
+    layers = {}
+    for part in every:
+        if paths[part.place] in kept:
+            layers.setdefault(part.layer, []).append(part)
+    return layers
+
+
+class _Stateless(eqx.Module):
+    def init_state(self) -> None:
+        return None
+
+
 def _next_inputs(subject: Subject, start: int) -> dict[str, Array]:
     """The most frequent tokens or, for a task without tokens, the inputs from `start` on."""
     examples = subject.examples(32)
@@ -224,19 +250,32 @@ def _next_inputs(subject: Subject, start: int) -> dict[str, Array]:
 
 
 @eqx.filter_jit
-def _state_jacobian(
-    model: SequenceModel, prefix: Float[Array, "time in"], x: Float[Array, " in"]
-) -> Float[Array, "state state"]:
-    state, _ = model.scan(model.init_state(), prefix)
-    rows = eqx.filter_jacrev(lambda state: _flatten(model.step(state, x)[0]))(state)
-    # For a complex input, JAX gives ∂/∂real - i ∂/∂imaginary.
-    return jax.vmap(_flatten)(jax.tree.map(jnp.conj, rows))
+def _state_jacobians(
+    model: SequenceModel,
+    prefix: Float[Array, "time in"],
+    x: Float[Array, " in"],
+    layers: tuple[tuple[int, ...], ...],
+) -> list[Array]:
+    """For each layer, given as places among the state's leaves, the Jacobian of those arrays."""
+    leaves, structure = jax.tree.flatten(model.scan(model.init_state(), prefix)[0])
+
+    def jacobian(places: tuple[int, ...]) -> Array:
+        def advance(own: dict[int, Array]) -> Array:
+            state = structure.unflatten(own.get(place, leaf) for place, leaf in enumerate(leaves))
+            after = jax.tree.leaves(model.step(state, x)[0])
+            return _flatten([after[place] for place in places])
+
+        rows = jax.jacrev(advance)({place: jnp.asarray(leaves[place]) for place in places})
+        # For a complex input, JAX gives ∂/∂real - i ∂/∂imaginary.
+        return jax.vmap(_flatten)(jax.tree.map(jnp.conj, rows))
+
+    return [jacobian(places) for places in layers]
 
 
 def _eigenvalues(matrix: Float[np.ndarray, "state state"]) -> Complex[np.ndarray, " state"]:
     """A transition is sparse, and its eigenvalues are those of its strongly connected blocks."""
-    count, labels = connected_components(csr_array(matrix), connection="strong")
-    blocks = (np.flatnonzero(labels == label) for label in range(count))
+    found, labels = connected_components(csr_array(matrix), connection="strong")
+    blocks = (np.flatnonzero(labels == label) for label in range(found))
     return np.concatenate([np.linalg.eigvals(matrix[np.ix_(x, x)]) for x in blocks], dtype=complex)
 
 

@@ -6,6 +6,7 @@ from typing import Any, final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
@@ -33,14 +34,10 @@ class FlaxLayer(AbstractForeign):
     streams: tuple[tuple[str, jax.ShapeDtypeStruct], ...] = eqx.field(static=True)
 
     def run(self, xs: Float[Array, "time width"]) -> Float[Array, "time width"]:
-        module = self._merged(self.key)
-        before = _arrays(nnx.state(module))
-        ys = _call(module, xs[None], self.key)
-        after = _arrays(nnx.state(module))
-        for name in (*self.parameters, *self.buffers):
-            if after.get(name) is not before[name]:
-                raise updated_in_training(name)
-        return ys[0]
+        ys, written = self._outputs_and_writes(xs)
+        if written:
+            self._refuse_changes(xs.shape)
+        return ys
 
     def unwrap(self) -> Any:
         return self._merged(None)
@@ -60,6 +57,34 @@ class FlaxLayer(AbstractForeign):
         gradient = nnx.jit(nnx.grad(product, argnums=(0, 1), has_aux=True))
         (of_module, of_inputs), ys = gradient(self.unwrap(), jnp.asarray(xs))
         return Pass(ys, of_inputs, _arrays(of_module))
+
+    def _outputs_and_writes(
+        self, xs: Float[ArrayLike, "time width"]
+    ) -> tuple[Float[Array, "time width"], dict[str, Any]]:
+        """The outputs, and the new value of each buffer that the call assigns to."""
+        module = self._merged(self.key)
+        before = _arrays(nnx.state(module))
+        ys = _call(module, jnp.asarray(xs)[None], self.key)
+        after = _arrays(nnx.state(module))
+        return ys[0], {
+            name: after[name] for name in self.buffers if after[name] is not before[name]
+        }
+
+    def _refuse_changes(self, shape: tuple[int, ...]) -> None:
+        """Flax's transforms assign to every variable, so only a run on numbers shows a change."""
+        random = np.random.default_rng(0)
+
+        def made_up(x: Any) -> Any:
+            if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+                return jax.random.key(0)
+            return np.asarray(random.random(x.shape), x.dtype)
+
+        with jax.ensure_compile_time_eval():
+            layer, xs = jax.tree.map(made_up, self), random.random(shape, np.float32)
+            _, written = jax.jit(FlaxLayer._outputs_and_writes)(layer, xs)
+        for name, value in written.items():
+            if not np.array_equal(value, layer.buffers[name]):
+                raise updated_in_training(name)
 
     def _merged(self, key: PRNGKeyArray | None) -> Any:
         arrays = {name: jnp.asarray(x) for name, x in (self.parameters | self.buffers).items()}
@@ -83,6 +108,11 @@ def build(
         raise ZooError(
             f"it takes rngs, so it must give an nnx.Module, not {type(module).__name__}."
         )
+    # Flax counts a bare array among a module's state, but under `jit` takes it for a setting.
+    for node in [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Pytree)]:
+        for name, value in list(vars(node).items()):
+            if isinstance(value, jax.Array):
+                setattr(node, name, nnx.data(value))
     graph, state = nnx.split(module)
     parameters, streams, buffers = map(_arrays, nnx.state(module, nnx.Param, nnx.RngState, ...))
     return FlaxLayer(
