@@ -1,5 +1,7 @@
 """The base class of the recall and copying tasks, and helpers for all token tasks."""
 
+from typing import ClassVar
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -16,8 +18,12 @@ class TokenTask(zoo.Task):
     out_size: int = eqx.field(static=True)
     answers: range = eqx.field(static=True)
     objective = zoo.CrossEntropy()
+    recalls: ClassVar[bool] = True
+    """Whether each target is a copy of an earlier token."""
 
-    def offers(self, inputs: Float[Array, "time vocab"]) -> Int[Array, " time"]:
+    def offers(self, inputs: Float[Array, "time vocab"]) -> Int[Array, " time"] | None:
+        if not self.recalls:
+            return None
         tokens = inputs.argmax(1)
         return jnp.where((tokens >= self.answers.start) & (tokens < self.answers.stop), tokens, -1)
 
@@ -28,7 +34,7 @@ class TokenTask(zoo.Task):
     def baselines(self) -> dict[str, Predictor]:
         """The same probability for every token that can be an answer."""
 
-        def chance(inputs: Float[Array, "time vocab"]) -> Float[Array, "time vocab"]:
+        def chance(inputs: Float[Array, "time vocab"]) -> Float[Array, "time classes"]:
             # One row, broadcast, so that XLA never builds the rows of unscored positions.
             logits = jnp.full(self.out_size, -1e9).at[self.answers.start : self.answers.stop].set(0)
             return jnp.broadcast_to(logits, (len(inputs), self.out_size))
