@@ -48,6 +48,13 @@ def test_a_curve_covers_positions_that_its_task_scores(skill):
     assert any(curve.scored[0] <= load <= curve.scored[1] for load in loads)
 
 
+def test_the_published_orderings_name_skills_and_baselines_and_one_skill_gives_eigenvalues():
+    layers = {label for x in published.ORDERINGS for label in (x.better, x.worse) if label}
+    assert layers <= leaderboard.baseline_layers().keys()
+    assert {x.skill for x in published.ORDERINGS} <= {skill.name for skill in suite.SKILLS}
+    assert sum(skill.eigenvalues for skill in suite.SKILLS) == 1
+
+
 def test_every_stored_result_is_of_todays_suite_and_of_a_baseline():
     stored = [json.loads(file.read_bytes()) for file in leaderboard.FOLDER.glob("*.json")]
     current = {label: set(row.skills) for label, row in ROWS.items()}

@@ -99,6 +99,14 @@ def test_the_best_seed_is_analysed_and_explained_if_it_has_learned(
     assert found.findings == {name: f"{name.capitalize()} of seed 1." for name in analyses}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("layer", "analysed"), [("attention", False), ("elman+attention", True)])
+def test_a_cache_alone_has_no_transitions_to_analyse(made_up, layer, analysed):
+    ((_, found),) = drive(made_up, [(None, Trial(Candidate.matched(layer, {}), PARITY, [0]))])
+    assert any(run.grid.analyze for run in made_up.runs) == bool(found.eigenvalues) == analysed
+    assert ("no recurrent state" in found.findings["transitions"]) != analysed
+
+
 def test_trials_that_share_runs_each_get_them_and_no_more_than_asked_are_under_way(made_up):
     started = []
 

@@ -38,6 +38,8 @@ def rank(
 ) -> None:
     """Measure how much a layer can hold and track, and rank it among the baseline layers."""
     options = flags.parse_pairs("-m", model_options)
+    if quick:
+        del execution["progress"]  # A skill is a single run then, and has a line of its own.
     note("Checking the layer, then training it on each skill.")
     with redirect_stdout(sys.stderr):
         card = zoo.rank(

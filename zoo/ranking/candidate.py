@@ -119,6 +119,13 @@ class Candidate:
         model = {"layer": self.layer, "model_options": self.model_options}
         return plan(None, task, task_options=options, **model, **{"recipe": "general", **settings})
 
+    def only_caches(self) -> bool:
+        """Whether its layers keep their inputs and nothing else, as attention does."""
+        if not self.size.state_grows:
+            return False
+        model: Any = self.job().model_outline
+        return not any(state_size(block.layer, 0) for block in model.blocks)
+
     def check(self, lengths: Iterable[int]) -> None:
         """Run `zoo check` on each of its layers, at its width and at these lengths."""
         options = self.job().model_options

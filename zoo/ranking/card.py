@@ -109,7 +109,7 @@ def eigenvalues_in_words(found: Mapping[str, Any]) -> str:
     words = found["words"][0].lower() + found["words"][1:]
     if "largest_modulus" in found:
         return f"After training on {found['skill']}, {words}"
-    return f"The eigenvalues of its transitions are left out: {words}"
+    return f"There are no eigenvalues to give: {words}"
 
 
 def state_in_words(size: Mapping[str, Any]) -> str:

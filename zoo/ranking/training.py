@@ -34,6 +34,8 @@ LearningRateRule: TypeAlias = Literal["search", "lower if it diverges", "fixed"]
 EIGENVALUES = "transitions"
 """The analysis that gives them."""
 
+_ONLY_CACHES = "The layer keeps all its inputs, and has no recurrent state."
+
 _LEARNED = 0.5
 """The score on the trained loads below which there is no algorithm to look for."""
 
@@ -133,7 +135,11 @@ class Trial:
         if curve is NO_CURVE or not done or result.lr is None:
             return result
         best = max(done, key=lambda seed: done[seed].score(curve))
-        analyses = [EIGENVALUES] if skill.eigenvalues else []
+        analyses = []
+        if skill.eigenvalues and self.candidate.only_caches():
+            result = replace(result, findings={EIGENVALUES: _ONLY_CACHES})
+        elif skill.eigenvalues:
+            analyses.append(EIGENVALUES)
         has_learned = done[best].score(curve, (0, curve.trained)) >= _LEARNED
         if self.explain and skill.analysis and has_learned:
             analyses.append(skill.analysis)
@@ -142,7 +148,7 @@ class Trial:
         (run,) = yield [self.sweep(result.lr, [best], analyze=analyses)]
         if run.status == "failed":  # The scores stand without it.
             failure = f"The analysis failed: {run.error}"
-            return replace(result, findings=dict.fromkeys(analyses, failure))
+            return replace(result, findings=result.findings | dict.fromkeys(analyses, failure))
         return _with_findings(result, run.run_dir / ANALYSIS_FILE, analyses)
 
 
@@ -175,13 +181,14 @@ def _curves(curve: Curve, seed: SeedResult, by_position: ByPosition) -> dict[str
 
 def _with_findings(result: SkillResult, file: Path, analyses: list[str]) -> SkillResult:
     (entry,) = json.loads(file.read_bytes())["seeds"]
-    findings, figures = {}, []
+    findings, figures = dict(result.findings), []
     for name in analyses:
         words = entry["words"].get(name) or entry["skipped"][name]
         findings[name] = words[0].upper() + words[1:]
         drawn = (f"seed-{entry['seed']}-{slug(x)}.png" for x in entry["sources"][name]["figures"])
         figures += [file.with_name(x) for x in drawn if x in entry["figures"]]
-    return replace(result, findings=findings, eigenvalues=entry[EIGENVALUES], figures=figures)
+    eigenvalues = entry[EIGENVALUES] if EIGENVALUES in analyses else None
+    return replace(result, findings=findings, eigenvalues=eigenvalues, figures=figures)
 
 
 @dataclass
