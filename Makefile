@@ -4,9 +4,9 @@ VENV ?= .venv
 BENCH_PYTHON ?= $(PYTHON)
 BENCH_VENV ?= .venv-bench
 PEERS ?= torch transformers discretax
-# The tests of PyTorch layers are skipped under `TORCH=`. On Linux, PyPI's build brings CUDA along;
+# `FRAMEWORKS=` leaves these out, and skips their tests. On Linux, PyPI's PyTorch brings CUDA along;
 # PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu avoids that.
-TORCH ?= torch==2.13.0
+FRAMEWORKS ?= torch==2.13.0 flax "jax<0.12"
 PLUGINS = plugins/zoo-mingru plugins/zoo-parity
 KERNELS = plugins/zoo-kernels
 PYTEST = $(VENV)/bin/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
@@ -56,7 +56,7 @@ $(VENV)/.installed: pyproject.toml | $(VENV)/bin/pip
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml $(PLUGINS:=/pyproject.toml) | $(VENV)/bin/pip
-	$(VENV)/bin/pip install --quiet $(TORCH) --editable ".[dev]" $(addprefix --editable ,$(PLUGINS))
+	$(VENV)/bin/pip install --quiet $(FRAMEWORKS) --editable ".[dev]" $(addprefix --editable ,$(PLUGINS))
 	touch $@ $(VENV)/.installed
 
 $(BENCH_VENV)/.peers: pyproject.toml | $(BENCH_VENV)/bin/pip

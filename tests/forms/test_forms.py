@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax_forms import Step, Whole
+from made_skills import SKILLS
 from support import KEY, assert_close, final_checkpoints, wait_for, zoo_process
 
 import zoo
@@ -30,6 +31,10 @@ def path_of(name):
     if name in ("Flax", "Torch"):
         pytest.importorskip(name.lower())
     return f"{Path(__file__).parent / FILES[name]}.py:{name}"
+
+
+def hybrid():
+    return "+".join(map(path_of, ("Step", "Whole", "Flax", "Torch")))
 
 
 @pytest.fixture(params=FILES)
@@ -87,7 +92,7 @@ def test_every_form_passes_the_checks_that_apply_to_it(form, cli):
 
 @pytest.mark.slow
 def test_a_hybrid_of_the_forms_resumes_after_a_kill_and_reloads(tmp_path, cli):
-    layer = "+".join(map(path_of, ("Step", "Whole", "Flax", "Torch")))
+    layer = hybrid()
     options = ["--layer", layer, "-m", "layers=4", "-m", "hidden_size=8", "-m", "dropout_rate=0.1"]
     options += ["--task", "icl-regression", "--optimizer", "adamw", "--steps", 400]
     options += ["--batch-size", 8, "--eval-size", 256]
@@ -114,12 +119,15 @@ def test_a_hybrid_of_the_forms_resumes_after_a_kill_and_reloads(tmp_path, cli):
 
 
 @pytest.mark.slow
-def test_the_forms_sweep_in_workers(cli):
-    layers = f"{path_of('Step')}+{path_of('Whole')},{path_of('Flax')}+{path_of('Torch')}"
-    options = ["-m", "hidden_size=4", "--optimizer", "adamw", "--steps", 5, "--eval-size", 64]
-    done = cli("sweep", "--layer", layers, "--task", "icl-regression", *options, "--out", "sweep")
-    assert done.status == 0, done.err
-    assert len(final_checkpoints(Path("sweep"))) == 2
+def test_a_hybrid_of_the_forms_gets_a_card_from_workers(cli, monkeypatch, tmp_path):
+    monkeypatch.setattr("zoo.ranking.suite.SKILLS", SKILLS)
+    monkeypatch.setattr("zoo.ranking.suite.PARAMETERS", 6000)
+    monkeypatch.setattr("zoo.ranking.leaderboard.FOLDER", tmp_path / "rows")
+    monkeypatch.setattr("zoo.ranking.candidate.Candidate.check", lambda *_: None)
+    done = cli("rank", hybrid(), "--quick", "--out", "out")
+    assert done.status == 0 and "grows" in done.out, done.err
+    skills = json.loads(Path("out/card.json").read_text())["skills"].values()
+    assert [skill["score"] is not None for skill in skills] == [True, True]
 
 
 def test_a_model_that_does_not_stream_says_what_does_not_apply():

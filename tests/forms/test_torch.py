@@ -19,7 +19,7 @@ from zoo.registry import LAYERS
 from zoo.testing import run_checks
 
 torch = pytest.importorskip("torch")
-nn = torch.nn
+nn, checkpoint = torch.nn, pytest.importorskip("torch.utils.checkpoint").checkpoint
 XS = np.random.default_rng(0).normal(size=(3, 6, 4)).astype(np.float32)
 
 
@@ -51,7 +51,7 @@ class Everything(nn.Module):
     def forward(self, x, mask=None):
         self.gru.weight_hh_l0.data[0] = 0
         x.mul_(int(self.huge) % 2**20 + 1)
-        x = torch.utils.checkpoint.checkpoint(self.first, x, use_reentrant=False)
+        x = checkpoint(self.first, x, use_reentrant=False)
         x = Reversed.apply(self.second(x.tanh()) * self.phase.exp().real) + self.listed[0]
         return self.gru(x[..., self.order] * self.locked * self.plain)
 
