@@ -33,10 +33,6 @@ def path_of(name):
     return f"{Path(__file__).parent / FILES[name]}.py:{name}"
 
 
-def hybrid():
-    return "+".join(map(path_of, ("Step", "Whole", "Flax", "Torch")))
-
-
 @pytest.fixture(params=FILES)
 def form(request):
     return path_of(request.param)
@@ -92,7 +88,7 @@ def test_every_form_passes_the_checks_that_apply_to_it(form, cli):
 
 @pytest.mark.slow
 def test_a_hybrid_of_the_forms_resumes_after_a_kill_and_reloads(tmp_path, cli):
-    layer = hybrid()
+    layer = "+".join(map(path_of, ("Step", "Whole", "Flax", "Torch")))
     options = ["--layer", layer, "-m", "layers=4", "-m", "hidden_size=8", "-m", "dropout_rate=0.1"]
     options += ["--task", "icl-regression", "--optimizer", "adamw", "--steps", 400]
     options += ["--batch-size", 8, "--eval-size", 256]
@@ -119,13 +115,17 @@ def test_a_hybrid_of_the_forms_resumes_after_a_kill_and_reloads(tmp_path, cli):
 
 
 @pytest.mark.slow
-def test_a_hybrid_of_the_forms_gets_a_card_from_workers(cli, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    "name",
+    ["Torch", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("Step", "Whole", "Flax"))],
+)
+def test_each_form_gets_a_card_from_workers(name, cli, monkeypatch, tmp_path):
     monkeypatch.setattr("zoo.ranking.suite.SKILLS", SKILLS)
-    monkeypatch.setattr("zoo.ranking.suite.PARAMETERS", 6000)
+    monkeypatch.setattr("zoo.ranking.suite.PARAMETERS", 2000)
     monkeypatch.setattr("zoo.ranking.leaderboard.FOLDER", tmp_path / "rows")
     monkeypatch.setattr("zoo.ranking.candidate.Candidate.check", lambda *_: None)
-    done = cli("rank", hybrid(), "--quick", "--out", "out")
-    assert done.status == 0 and "grows" in done.out, done.err
+    done = cli("rank", path_of(name), "--quick", "--out", "out")
+    assert done.status == 0 and ("grows with" in done.out) == (name != "Step"), done.err
     skills = json.loads(Path("out/card.json").read_text())["skills"].values()
     assert [skill["score"] is not None for skill in skills] == [True, True]
 

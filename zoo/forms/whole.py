@@ -95,10 +95,10 @@ def unwrap(model: PyTree) -> list[Any]:
 
 def sequence_in(result: Any, shape: tuple[int, ...]) -> Any:
     """The outputs among what a module returned, which of a tuple are the first item."""
-    outputs = result[0] if isinstance(result, tuple | list) and result else result
-    found = tuple(outputs.shape) if hasattr(outputs, "shape") else None
+    outputs: Any = result[0] if isinstance(result, tuple | list) and result else result
+    found = tuple(getattr(outputs, "shape", ()))
     if found != shape:
-        what = f"a {type(outputs).__name__}" if found is None else f"the shape {found}"
+        what = f"the shape {found}" if found else f"a {type(outputs).__name__}"
         raise ZooError(
             f"a layer must return the shape of its inputs, or a tuple that starts with that, but "
             f"this maps {shape} to {what}."

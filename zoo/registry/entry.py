@@ -121,7 +121,7 @@ class Entry:
             own[name] = replace(pattern, values=of_layers)
         try:
             if self.kind == "layer":
-                return build_layer(self.factory, signature(self.factory), *sizes, key, own)
+                return build_layer(self.factory, signature(self.factory), sizes[0], key, own)
             built = self.factory(*sizes, key=key, **own)
         except Attributed:
             raise
