@@ -39,9 +39,9 @@ class Markov(graded.GradedTask):
         *,
         key: PRNGKeyArray,
         length: int = 48,
-        symbols: int = 5,
-        order: int = 2,
-        concentration: float = 0.2,
+        symbols: int = 16,
+        order: int = 1,
+        concentration: float = 0.1,
         vocab_size: int = graded.VOCAB_SIZE,
     ) -> None:
         require_positive(order=order, concentration=concentration)

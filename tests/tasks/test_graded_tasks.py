@@ -74,7 +74,7 @@ def test_markov_draws_from_the_dirichlet_mixture_and_bayes_is_its_posterior():
         chance = math.prod(ones[a] if b else 1 - ones[a] for a, b in moves).mean()
         assert seen[string] / 20_000 == pytest.approx(chance, abs=0.012)
 
-    task, ((tokens, targets, _),) = examples("markov", 1)
+    task, ((tokens, targets, _),) = examples("markov", 1, symbols=5, order=2, concentration=0.2)
     assert tokens[1:] == targets[:-1]
     found = jax.nn.softmax(task.baselines()["bayes"](jax.nn.one_hot(np.array(tokens), 80)))
     counts, padded = np.full((5, 5, 5), 0.2), [0, 0, *tokens]

@@ -26,7 +26,7 @@ PROBE = Skill("probe", "", "growing-recall", {"length": 48}, 1, 1)
 """Never trained. A layer's size and its fingerprint are taken on this task's inputs."""
 
 # All token tasks train at one length, and are scored at two, so that a layer compiles few times.
-_TRAINED, _LONGER, _LONGEST = 48, 144, 384
+_TRAINED, _LONGER, _LONGEST = 48, 144, 768
 _BATCH_SIZE = 16
 
 
@@ -43,11 +43,13 @@ def _tracking(name: str, description: str, options: dict[str, str], steps: int) 
         options | {"length": _TRAINED},
         steps=steps,
         batch_size=_BATCH_SIZE,
-        settings=_settings(49_152),
+        settings=_settings(32_768),
         eval_options={"length": _LONGEST},
         curve=Curve(
             unit="length",
-            points=points([*range(0, 48, 4), *range(48, _LONGEST + 1, 16)], lambda i: i + 1),
+            points=points(
+                [*range(0, 48, 4), *range(48, 192, 16), *range(192, 769, 48)], lambda i: i + 1
+            ),
             trained=_TRAINED,
             scored=(_TRAINED, _LONGEST),
             phrase="tracks {} tokens at 90%",
@@ -105,9 +107,9 @@ SKILLS = (
         eval_options={"length": _LONGEST, "writes": 0},
         curve=Curve(
             unit="distractors",
-            points=points([8, 12, 16, *range(24, 129, 8)], lambda write: write - 7),
+            points=points([8, 12, 16, 24, *range(32, 257, 16)], lambda write: write - 7),
             trained=8,
-            scored=(0, 120),
+            scored=(0, 248),
             phrase="ignores {} distractors at 90%",
         ),
     ),
@@ -134,9 +136,9 @@ SKILLS = (
         "predict a Markov chain that is new in every sequence",
         "markov",
         {"length": _TRAINED},
-        steps=1000,
+        steps=1500,
         batch_size=_BATCH_SIZE,
-        settings=_settings(49_152),
+        settings=_settings(32_768),
         eval_options={"length": _LONGER},
         curve=Curve(
             unit="tokens seen",
@@ -149,17 +151,17 @@ SKILLS = (
     ),
     Skill(
         "regression",
-        "linear regression in context, in 8 dimensions",
+        "linear regression in context, in 6 dimensions",
         "icl-functions",
-        {"size": 8, "points": 24},
-        steps=1000,
-        batch_size=_BATCH_SIZE,
+        {"size": 6, "points": 16},
+        steps=1200,
+        batch_size=24,
         settings=_settings(16_384),
         curve=Curve(
             unit="examples seen",
-            points=points(range(25), lambda i: i),
-            trained=23,
-            scored=(4, 23),
+            points=points(range(17), lambda i: i),
+            trained=15,
+            scored=(3, 15),
             phrase="like least squares on {} examples",
             trivial="zero",
             best="least-squares",
