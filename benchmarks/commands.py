@@ -88,7 +88,9 @@ def long() -> Iterator[Row]:
     """Memory against the number of steps, and a few steps of each recurrent model at 16,384."""
     with tempfile.TemporaryDirectory() as folder:
         job = ("--model", "gated-rnn", "--task", "icl-regression", "--recipe", "paper", "--steps")
-        _, short, longer = (train(folder, *job, steps) for steps in ("1", "5000", "50000"))
+        for steps in ("1", "5001"):  # Short and long stages are compiled apart.
+            train(folder, *job, steps)
+        short, longer = (train(folder, *job, steps) for steps in ("5000", "50000"))
         for name, outcome in (("5,000 steps", short), ("50,000 steps", longer)):
             ratio = outcome.seconds / short.seconds
             yield Row("gated-rnn, paper recipe", name, outcome.seconds, ratio, outcome.memory)

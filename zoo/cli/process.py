@@ -36,13 +36,10 @@ def run_guarded(command: Callable[[], Any]) -> None:
     atexit.register(_skip_collection)
     try:
         command()
-    except ZooError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
-    except RunError as error:
+    except (ZooError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr, flush=True)
         sys.stdout.flush()
-        os._exit(1)  # Other seeds' threads may still be compiling.
+        os._exit(2 if isinstance(error, ZooError) else 1)  # Other threads may still be compiling.
     except Interrupted:
         interrupts.leave()
 

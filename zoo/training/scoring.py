@@ -29,7 +29,7 @@ class Measurement(NamedTuple):
     """A predictor's scores and, if the task has a `position_label`, its metrics by position."""
 
     scores: Scores
-    by_position: dict[str, list[float]]
+    by_position: dict[str, list[float | None]]
 
 
 @run_often

@@ -141,7 +141,7 @@ def apply_update(
         if "weight_decay" not in hyper:
             return optax.identity()
         decayed = jax.tree.map(lambda recurrent: not recurrent, recurrent_mask(params))
-        return optax.add_decayed_weights(factor, lambda _: decayed)
+        return optax.add_decayed_weights(jnp.asarray(factor), lambda _: decayed)
 
     # These have no state, so a checkpoint holds only that of the optimiser between them.
     before = optax.chain(

@@ -33,7 +33,6 @@ Stepper: TypeAlias = Callable[[Sequence[TrainState], int, int], list[TrainState]
 compiling = threading.Lock()
 """Threads take turns at a first call, so that a function is traced and compiled once."""
 
-
 _MOST_FED_STEPS = 5000
 
 # The host feeds at most so many steps in one call, with at most so many values in all.
@@ -43,7 +42,7 @@ _FED_STEPS, _FED_VALUES = 64, 2**22
 def is_fed(stage: Stage, seeds: int, device: Any) -> bool:
     """Whether a stage's batches are drawn apart from its steps, by `fed`.
 
-    That saves seconds of compiling, and costs some hundredths of a millisecond at each step.
+    That saves seconds of compiling, and costs about a tenth of a millisecond at each step.
     """
     return device.platform == "cpu" and seeds == 1 and stage.steps <= _MOST_FED_STEPS
 
@@ -82,10 +81,8 @@ def compile_fed(
     values = stage.batch_size * sum(x.size for x in jax.tree.leaves(example))
     leading = (max(1, min(_FED_STEPS, _FED_VALUES // values)), stage.batch_size)
     batches = jax.tree.map(lambda x: jax.ShapeDtypeStruct(leading + x.shape, x.dtype), example)
-    key, numbers = (
-        jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32")),
-        hyperparameters(stage),
-    )
+    key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
+    numbers = hyperparameters(stage)
     like = (state, batches, _span(0, 0, 0), Criterion.of(task), key, numbers, optimizer)
     options = brief_options(is_small(state.model, task, stage.batch_size))
     with compiling:
