@@ -175,6 +175,11 @@ def remembering(module, x):
     return x + module.last
 
 
+def caching(module, x):
+    module.cached = getattr(module, "cached", module.scale.detach().exp())
+    return x * module.cached
+
+
 class Normalised(nn.BatchNorm1d):
     def forward(self, x):
         return super().forward(x.mT).mT
@@ -206,6 +211,8 @@ def needs_cuda(width):
         (lambda width: Normalised(width), "changes 'running_mean' as it runs"),
         (lambda width: nn.GRU(width, width), "batch_first=True"),
         (partial(Around, function=remembering), "or on an earlier call"),
+        (partial(Around, function=caching), "computed from its weights"),
+        (nn.Linear(4, 4), "is a module already"),
         (lambda width: nn.Linear(width, 1), r"maps \(3, 6, 4\) to the shape \(3, 6, 1\)"),
         (Overlapping, "'weight' shares its memory"),
         (Hashing, "'salt' has random integers"),
@@ -221,6 +228,19 @@ def needs_cuda(width):
 def test_what_cannot_run_rightly_is_refused(factory, message):
     with pytest.raises(zoo.ZooError, match=message):
         with_dropout(zoo.create_layer(factory, 4, key=KEY), KEY)(XS[0])
+
+
+def test_a_factory_of_one_instance_is_refused_and_its_weights_stay():
+    module = nn.Linear(4, 4)
+    weight = module.weight.clone()
+    with pytest.raises(zoo.ZooError, match="share the memory of 'weight'"):
+        zoo.create_layer(lambda width: module, 4, key=KEY)
+    assert torch.equal(module.weight, weight)
+
+
+def test_a_module_without_weights_has_a_gradient():
+    layer = zoo.create_layer(lambda width: nn.Tanh(), 4, key=KEY)
+    assert_close(jax.jit(gradients)(layer, XS)[0][1], 1 - np.tanh(XS) ** 2, 1e-6)
 
 
 def test_a_default_that_breaks_its_annotation_is_not_passed():

@@ -3,6 +3,7 @@
 The registry imports this, so it loads neither JAX nor any other framework until it builds a layer.
 """
 
+import functools
 import inspect
 import re
 import sys
@@ -28,7 +29,7 @@ ON_THE_CPU = (
 def framework_of(factory: Any, signature: inspect.Signature) -> Literal["jax", "flax", "torch"]:
     """A class tells by its base. A function tells by what it takes: `key`, `rngs`, or neither."""
     parameters = signature.parameters
-    while hasattr(factory, "func"):  # A `functools.partial`.
+    while isinstance(factory, functools.partial):
         factory = factory.func
     if isinstance(factory, type):
         if _is_a(factory, "torch.nn"):
@@ -48,6 +49,8 @@ def build_layer(
     options: Mapping[str, Any],
 ) -> Any:
     """Call a layer's factory as its framework expects, and return a `SequenceModel`."""
+    if _is_a(type(factory), "torch.nn") or _is_a(type(factory), "flax.nnx"):
+        raise ZooError("it is a module already. Give its class, or a function that builds one.")
     framework = framework_of(factory, signature)
     if framework != "jax" and find_spec(framework) is None:
         raise ZooError(

@@ -105,6 +105,7 @@ def _needs_named() -> Iterator[None]:
 
 
 def _call(runner: Runner, weights: Array, xs: Array, seed: Array | None, keep: bool = False) -> Any:
+    """The outputs for one sequence. With a seed the module is in training mode."""
     with _needs_named():
         runner.try_out(len(xs), training=seed is not None, gradient=keep)
     options = {"runner": runner, "keep": keep}

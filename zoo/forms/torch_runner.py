@@ -1,4 +1,4 @@
-"""Running a user's `torch.nn.Module` on NumPy arrays. Nothing here knows of JAX.
+"""Running a user's `torch.nn.Module` on NumPy arrays.
 
 Each call copies the weights into a real instance of the module. Swapping tensors in and out, as
 `torch.func` does, would miss any other reference to them, and any recomputation in `backward`.
@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from zoo.errors import ZooError
 from zoo.forms import ON_THE_CPU
@@ -76,6 +76,12 @@ class Runner:
             if _role(tensor) != "buffer" or not _same(tensor, others.get(name, tensor))
         )
         held = {slot.name: _real(others[slot.name]) for slot in self.slots}
+        for name, tensor in held.items():
+            if tensor.numel() and tensor.data_ptr() == tensors[name].data_ptr():
+                raise ZooError(
+                    f"all its instances share the memory of '{name}'. Build a new module at each "
+                    "call, and clone or deep-copy any weights that it starts from."
+                )
         _require_storable(held)
         constants = [tensor for name, tensor in tensors.items() if name not in held]
         # A factory in a notebook may build another module than it did, after a cell has run again.
@@ -155,36 +161,49 @@ class Runner:
             of_weights = self.vector([tensor.grad for tensor in self.held(graph.module)])
             graph.module.zero_grad()
             graph.release()
-        of_inputs = graph.inputs.grad
-        return of_weights, np.zeros_like(
-            xs
-        ) if of_inputs is None else of_inputs.contiguous().numpy()
+        if graph.inputs.grad is None:
+            return of_weights, np.zeros_like(xs)
+        return of_weights, graph.inputs.grad.contiguous().numpy()
 
     def try_out(self, length: int, *, training: bool, gradient: bool) -> None:
-        """Run on made-up inputs, so that a fault is raised here and not inside compiled code."""
+        """Run on made-up inputs, so that a fault is raised here and not inside compiled code.
+
+        A sequence must get the same outputs from a fresh instance as from one that has run with
+        other weights, and whatever else is in its batch.
+        """
         if (length, training, gradient) in self._tried:
             return
-        module = self.new(0).train(training)
-        before = {name: x.clone() for name, x in module.state_dict().items() if torch.is_tensor(x)}
         noise = np.random.default_rng(0).normal(size=(5, length, self.width))
-        outputs = []
-        for batch in (noise[[1, 0, 2]], noise[[3, 0, 4]]):  # One sequence, between others.
+        batch, other_batch = noise[[1, 0, 2]], noise[[3, 0, 4]]
+
+        def middle_output(module: Any, xs: Batch, backward: bool = False) -> Any:
             with _seeded(0), torch.set_grad_enabled(gradient):
-                ys = sequence_in(module(_copy(batch).requires_grad_().clone()), batch.shape)
-                if ys.requires_grad:
+                inputs = _copy(xs).requires_grad_().clone()
+                ys = sequence_in(module.train(training)(inputs), xs.shape)
+                if backward and ys.requires_grad:
                     ys.sum().backward()
-            outputs.append(ys[1].detach().float().nan_to_num())
-        after = module.state_dict()
+            return ys[1].detach().float().nan_to_num()
+
+        fresh, used = self.new(0), self.new(0)
+        before = {name: x.clone() for name, x in fresh.state_dict().items() if torch.is_tensor(x)}
+        weights, wanted = self.vector(self.held(fresh)), middle_output(fresh, batch, backward=True)
+        after = fresh.state_dict()
         for name, tensor in before.items():
             # Zeroing weights under a mask gives the same outputs, though the zeros are not kept.
             if not _same(tensor * (after[name] != 0), after[name]):
                 raise updated_in_training(name)
-        first, second = outputs
-        if (first - second).abs().max() > 1e-4 * first.abs().max():
+
+        for tensor, slot in zip(self.held(used), self.slots, strict=True):
+            if slot.role != "buffer":
+                _real(tensor).mul_(0.9)
+        middle_output(used, batch)
+        found = middle_output(self.load(used, weights), other_batch)
+        if (found - wanted).abs().max() > 1e-4 * wanted.abs().max():
             raise ZooError(
                 "its outputs for one sequence depend on the others in the batch, or on an earlier "
                 "call. It must read (batch, time, width), which PyTorch's own recurrent and "
-                "attention modules do only with batch_first=True, and start afresh at each call."
+                "attention modules do only with batch_first=True, and keep no state between "
+                "calls, nor anything that it computed from its weights."
             )
         self._tried.add((length, training, gradient))
 
@@ -277,5 +296,5 @@ def _real(tensor: Any) -> Any:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def _copy(array: Float[np.ndarray, "..."] | Int[np.ndarray, "..."]) -> Any:
+def _copy(array: Float[np.ndarray, "..."]) -> Any:
     return torch.from_numpy(np.array(array, np.float32, order="C"))
