@@ -28,9 +28,9 @@ SEEDS_FIGURE = "Each seed's score (ticks), their mean (dot) and its 95% interval
 _FRONTIER = "The frontier is the best baseline whose state is no larger."
 
 _WHOLE = (
-    f"{SCALE} It is the mean of {{seeds}} seeds, ± half its 95% interval. Tied baselines do not "
-    f"differ from it by more than {RESOLUTION} and by Welch's t-test at 5%, with Holm's correction "
-    "over the baselines of that skill."
+    f"{SCALE} It is the mean of {{seeds}} seeds, ± half its 95% interval. A baseline is tied "
+    f"unless it differs by more than {RESOLUTION} and by Welch's t-test at 5%, with Holm's "
+    "correction over the baselines of that skill."
 )
 
 _QUICK = (

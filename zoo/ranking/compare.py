@@ -108,31 +108,20 @@ def compare(
         candidates = _matched(layers, size)
         if match == "state":
             candidates = _with_least_state(candidates)
-        own_metric = None
         if task is None:
-            chosen = [
-                _with_budget(x, candidates[0], settings, budget) for x in choose_skills(skills)
-            ]
+            chosen, own_metric = choose_skills(skills), None
         else:
             skill, own_metric = _on_task(task, task_options or {}, metric, candidates[0], settings)
-            chosen = [_with_budget(skill, candidates[0], settings, budget)]
+            chosen = [skill]
+        chosen = [_with_budget(skill, candidates[0], settings, budget) for skill in chosen]
         document.check_folder(folder, _STEM, chosen)
+        lengths = lengths_to_check(chosen)
         for candidate in candidates:
-            candidate.check(lengths_to_check(chosen))
+            candidate.check(lengths)
         rule = "fixed" if "lr" in settings else "search"
-        trials = [
-            ((skill, arm), Trial(candidate, skill, scored, rule))
-            for skill in chosen
-            for arm, candidate in enumerate(candidates)
-        ]
-        ended: dict[tuple[Skill, int], SkillResult] = {}
-        for (skill, arm), result in drive(sweeper, trials):
-            ended[skill, arm] = result
-            if on_skill:
-                words = comparison.in_words(skill, result, own_metric)
-                on_skill(f"{skill.name}, {candidates[arm].label}: {words}")
+        trials = [Trial(x, skill, scored, rule) for skill in chosen for x in candidates]
+        results = _train(sweeper, trials, own_metric, on_skill)
 
-    results = {skill: [ended[skill, arm] for arm in range(len(arms))] for skill in chosen}
     flags = {
         "task": task and chosen[0].name,
         "metric": metric,
@@ -164,6 +153,24 @@ def compare(
     sections = comparison.sections(content, _short_labels(candidates), results, rows)
     document.write(folder, _STEM, content, comparison.summary(content), sections)
     return content
+
+
+def _train(
+    sweeper: Sweeper,
+    trials: Sequence[Trial],
+    metric: Metric | None,
+    on_skill: Callable[[str], None] | None,
+) -> comparison.Results:
+    ended: dict[int, SkillResult] = {}
+    for index, result in drive(sweeper, enumerate(trials)):
+        ended[index], trial = result, trials[index]
+        if on_skill:
+            words = comparison.in_words(trial.skill, result, metric)
+            on_skill(f"{trial.skill.name}, {trial.candidate.label}: {words}")
+    results: dict[Skill, list[SkillResult]] = {}
+    for index, trial in enumerate(trials):
+        results.setdefault(trial.skill, []).append(ended[index])
+    return results
 
 
 def _read_arm(arm: Any) -> tuple[Any, dict[str, Any]]:

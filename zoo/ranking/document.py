@@ -1,7 +1,7 @@
 """The files of a card or a comparison: JSON, a page, and a table and figures for a paper."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,7 +34,7 @@ class Section:
     title: str
     paragraphs: Sequence[str]
     figures: Mapping[str, Figure]
-    images: Sequence[Path] = field(default_factory=tuple)
+    images: Sequence[Path] = ()
 
 
 def figure_name(skill: Skill, kind: str) -> str:
@@ -60,6 +60,7 @@ def write(
     figures = {name: figure for section in sections for name, figure in section.figures.items()}
     images = {name: encode(render(figure)) for name, figure in figures.items()}
     *others, scores = summary.tables
+    scores = replace(scores, title=f"{summary.title}. {summary.heading} {scores.title}")
     files: dict[str, bytes | str] = {
         f"{stem}.json": to_json(content, indent=2) + "\n",
         f"{stem}.html": template("ranking/card.html").render(

@@ -168,7 +168,7 @@ def _new_panel(title: str) -> tuple[Figure, Any]:
 
 def _style_panel(panel: Any, title: str) -> None:
     style_panel(panel)
-    panel.set_title(literal(title), fontsize=_POINTS + 1)
+    panel.set_title(literal(title), fontsize=_POINTS)
     panel.tick_params(labelsize=_POINTS, length=2)
     for axis in (panel.xaxis, panel.yaxis):
         axis.label.set_fontsize(_POINTS)

@@ -86,14 +86,14 @@ def layer_tables(rows: Sequence[Row]) -> tuple[Table, Table, Table]:
         mark = " !" if result.diverged or result.at_edge(skill) else ""
         return with_margin(result.scores(skill.curve)) + mark
 
-    phrases = "; ".join(f"{x.name} {x.curve.phrase.format('N')}" for x in suite.SKILLS)
+    phrases = "; in ".join(f"{x.name}: {x.curve.phrase.format('N')}" for x in suite.SKILLS)
     scores = by_skill(
-        f"The mean score of {suite.SEEDS} seeds, ± half its 95% interval. At a !, a seed diverged "
-        "and scores 0, or the learning rate is at an end of the grid.",
+        f"The mean score of {suite.SEEDS} seeds, ± half its 95% interval. An exclamation mark "
+        "means that a seed diverged and scores 0, or that the learning rate ends its grid.",
         score,
     )
     capacities = by_skill(
-        f"The median seed's capacity N: {phrases}.",
+        f"The median seed's capacity N. In {phrases}.",
         lambda skill, result: result.capacity_in_words(skill.curve),
     )
     return scores, capacities, _sizes_table(rows)
