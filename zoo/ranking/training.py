@@ -130,9 +130,9 @@ class Trial:
         )
 
     def _analyze_best(self, result: SkillResult) -> Work[SkillResult]:
-        skill, curve = self.skill, self.skill.curve
+        skill, curve, lr = self.skill, self.skill.curve, result.lr
         done = {seed: x for seed, x in zip(self.seeds, result.seeds, strict=True) if x}
-        if curve is NO_CURVE or not done or result.lr is None:
+        if curve is NO_CURVE or not done or lr is None:
             return result
         best = max(done, key=lambda seed: done[seed].score(curve))
         analyses = []
@@ -145,7 +145,7 @@ class Trial:
             analyses.append(skill.analysis)
         if not analyses:
             return result
-        (run,) = yield [self.sweep(result.lr, [best], analyze=analyses)]
+        (run,) = yield [self.sweep(lr, [best], analyze=analyses)]
         if run.status == "failed":  # The scores stand without it.
             failure = f"The analysis failed: {run.error}"
             return replace(result, findings=result.findings | dict.fromkeys(analyses, failure))
