@@ -10,6 +10,7 @@ import pytest
 from support import KEY, assert_close
 
 import zoo
+import zoo.config
 from zoo.task import example_outline
 
 
@@ -96,6 +97,21 @@ def test_running_product_follows_cups_that_are_swapped():
         assert task.automaton().run(tokens) == targets
         assert weights == pytest.approx(1 / np.arange(3, 51))
     assert task.automaton().transitions.shape == (6, task.in_size)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "digest"),
+    [
+        ("growing-recall", {"overwrites": 3}, "f42e898edd11"),
+        ("flip-flop", {}, "9da59042ab8e"),
+        ("two-hops", {}, "292e47ab6e73"),
+        ("markov", {}, "12f1cf806e0a"),
+        ("running-product", {"group": "S3", "generators": "swaps"}, "c8f759a82f6b"),
+    ],
+)
+def test_they_draw_the_data_that_the_leaderboard_was_trained_on(name, options, digest):
+    tokens = [row[:2] for row in examples(name, **options)[1]]
+    assert zoo.config.digest(tokens)[:12] == digest
 
 
 def test_they_have_one_shape_so_that_a_model_compiles_once():
