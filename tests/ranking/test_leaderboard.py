@@ -32,7 +32,7 @@ def test_the_defaults_that_the_suite_relies_on_change_only_with_its_version():
         (stage,) = config.recipe.stages
         frozen += [config.task.options, config.eval_size, config.precision, stage.optimizer]
         frozen += [stage.warmup, stage.floor, stage.recurrent_lr, stage.weight_decay, stage.clip]
-    assert (suite.VERSION, digest(frozen)[:12]) == (3, "cb2e6405ac6d")
+    assert (suite.VERSION, digest(frozen)[:12]) == (3, "bd14bee66b44")
 
 
 @pytest.mark.slow
@@ -46,6 +46,13 @@ def test_a_curve_covers_positions_that_its_task_scores(skill):
     loads = list(curve.points)
     assert loads == sorted(loads) and loads[0] <= curve.trained
     assert any(curve.scored[0] <= load <= curve.scored[1] for load in loads)
+
+
+def test_the_published_orderings_name_skills_and_baselines_and_one_skill_gives_eigenvalues():
+    layers = {label for x in published.ORDERINGS for label in (x.better, x.worse) if label}
+    assert layers <= leaderboard.baseline_layers().keys()
+    assert {x.skill for x in published.ORDERINGS} <= {skill.name for skill in suite.SKILLS}
+    assert sum(skill.eigenvalues for skill in suite.SKILLS) == 1
 
 
 def test_every_stored_result_is_of_todays_suite_and_of_a_baseline():

@@ -10,6 +10,7 @@ import pytest
 from support import KEY, assert_close
 
 import zoo
+import zoo.config
 from zoo.task import example_outline
 
 
@@ -74,7 +75,7 @@ def test_markov_draws_from_the_dirichlet_mixture_and_bayes_is_its_posterior():
         chance = math.prod(ones[a] if b else 1 - ones[a] for a, b in moves).mean()
         assert seen[string] / 20_000 == pytest.approx(chance, abs=0.012)
 
-    task, ((tokens, targets, _),) = examples("markov", 1)
+    task, ((tokens, targets, _),) = examples("markov", 1, symbols=5, order=2, concentration=0.2)
     assert tokens[1:] == targets[:-1]
     found = jax.nn.softmax(task.baselines()["bayes"](jax.nn.one_hot(np.array(tokens), 80)))
     counts, padded = np.full((5, 5, 5), 0.2), [0, 0, *tokens]
@@ -96,6 +97,21 @@ def test_running_product_follows_cups_that_are_swapped():
         assert task.automaton().run(tokens) == targets
         assert weights == pytest.approx(1 / np.arange(3, 51))
     assert task.automaton().transitions.shape == (6, task.in_size)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "digest"),
+    [
+        ("growing-recall", {"overwrites": 3}, "f42e898edd11"),
+        ("flip-flop", {}, "9da59042ab8e"),
+        ("two-hops", {}, "292e47ab6e73"),
+        ("markov", {}, "12f1cf806e0a"),
+        ("running-product", {"group": "S3", "generators": "swaps"}, "c8f759a82f6b"),
+    ],
+)
+def test_they_draw_the_data_that_the_leaderboard_was_trained_on(name, options, digest):
+    tokens = [row[:2] for row in examples(name, **options)[1]]
+    assert zoo.config.digest(tokens)[:12] == digest
 
 
 def test_they_have_one_shape_so_that_a_model_compiles_once():

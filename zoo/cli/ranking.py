@@ -38,6 +38,8 @@ def rank(
 ) -> None:
     """Measure how much a layer can hold and track, and rank it among the baseline layers."""
     options = flags.parse_pairs("-m", model_options)
+    if quick:
+        del execution["progress"]  # A skill is a single run then, and has a line of its own.
     note("Checking the layer, then training it on each skill.")
     with redirect_stdout(sys.stderr):
         card = zoo.rank(
@@ -63,7 +65,7 @@ def rank(
 def compare(
     arms: Annotated[
         list[str],
-        Argument(metavar="ARM ARM...", help='A layer with any options, such as "gla heads=4".'),
+        Argument(metavar="ARM", help='Two or more layers, with any options: "gla heads=4".'),
     ],
     *,
     skills: Skills = None,
