@@ -125,9 +125,10 @@ def test_each_form_gets_a_card_from_workers(name, cli, monkeypatch, tmp_path):
     monkeypatch.setattr("zoo.ranking.leaderboard.FOLDER", tmp_path / "rows")
     monkeypatch.setattr("zoo.ranking.candidate.Candidate.check", lambda *_: None)
     done = cli("rank", path_of(name), "--quick", "--out", "out")
-    assert done.status == 0 and ("grows with" in done.out) == (name != "Step"), done.err
-    skills = json.loads(Path("out/card.json").read_text())["skills"].values()
-    assert [skill["score"] is not None for skill in skills] == [True, True]
+    assert done.status == 0, done.err
+    card = json.loads(Path("out/card.json").read_text())
+    assert card["state_grows"] == (name != "Step")
+    assert [skill["score"] is not None for skill in card["skills"].values()] == [True, True]
 
 
 def test_a_model_that_does_not_stream_says_what_does_not_apply():
