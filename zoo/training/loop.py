@@ -29,7 +29,6 @@ T = TypeVar("T")
 SPAN_SECONDS = 0.7
 """The devices return to the host about this often, so that a run can report, save and stop."""
 
-# A stage has up to 100 logs. One of a few hundred steps has about 40, since each scores the model.
 _MOST_LOGS, _FEW_LOGS, _STEPS_PER_LOG = 100, 40, 25
 
 # Counting live units takes a forward pass for each, which only a long stage can afford at each log.
@@ -151,7 +150,8 @@ def _train(
     tasks = {seed: validator.task for seed, validator in validators.items()}
     while step < config.recipe.steps and not all(x.ended_early for x in group):
         stage_start, stage = config.recipe.stage_at(step)
-        end, log_interval = stage_start + stage.steps, _log_interval(stage.steps)
+        logs_decide = bool(config.stop_at) or is_finite(tasks[group[0].seed])
+        end, log_interval = stage_start + stage.steps, _log_interval(stage.steps, logs_decide)
         advance, steps_per_call = _stepper(group, tasks, step, devices), 1
         while step < end and not all(x.ended_early for x in group):
             last_log = step - (step - stage_start) % log_interval
@@ -165,7 +165,7 @@ def _train(
                     continue
                 now = replace(now, step=step, state=state, steps_per_second=speed)
                 if step == next_log and not now.diverged_at:
-                    now = _log(now, step - last_log, stage, validators[now.seed])
+                    now = _log(now, stage, validators[now.seed])
                 if step == end and not now.diverged_at:
                     now = _end_stage(now, stage, tasks[now.seed])
                 group[index] = now
@@ -173,8 +173,10 @@ def _train(
     return group
 
 
-def _log_interval(steps: int) -> int:
-    return max(math.ceil(steps / _MOST_LOGS), min(steps // _FEW_LOGS, _STEPS_PER_LOG))
+def _log_interval(steps: int, logs_decide: bool) -> int:
+    """Each log scores the model, so a short stage has fewer, unless they pick its final weights."""
+    least = 1 if logs_decide else min(steps // _FEW_LOGS, _STEPS_PER_LOG)
+    return max(math.ceil(steps / _MOST_LOGS), least)
 
 
 def compile_ahead(job: Job, device: Any) -> None:
@@ -213,10 +215,11 @@ def _stepper(
     )
 
 
-def _log(now: Snapshot, steps: int, stage: Stage, validator: Validator) -> Snapshot:
+def _log(now: Snapshot, stage: Stage, validator: Validator) -> Snapshot:
     """Add a row to the metrics, keep the best weights, and see whether `stop_at` is met."""
     model, tally, task = now.state.model, now.state.tally, validator.task
-    steps -= int(np.asarray(tally.unscored))
+    last_log = now.history[-1]["step"] if now.history else 0
+    steps = now.step - last_log - int(np.asarray(tally.unscored))
     loss = float(np.asarray(tally.loss_sum)) / steps if steps else None
     row = {"seed": now.seed, "step": now.step, "loss": loss}
     tally = tally._replace(loss_sum=np.zeros((), np.float32), unscored=np.zeros((), np.int32))
