@@ -183,7 +183,9 @@ def streams(model: PyTree) -> bool:
 def require_streaming(model: PyTree, what: str) -> None:
     """Refuse `what`, such as "a single step", for a model that does not stream."""
     if not streams(model):
-        raise ZooError(f"{what} does not apply: a layer reads whole sequences, and has no state.")
+        raise ZooError(
+            f"{what} does not apply: a layer reads whole sequences, and does not expose a state."
+        )
 
 
 def scans_by_steps(model: Any) -> bool:

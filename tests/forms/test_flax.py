@@ -40,6 +40,11 @@ def test_dropout_follows_the_key_and_only_parameters_count():
     assert (first == again).all() and (first != other).any() and 0.3 < (first == 100).mean() < 0.7
 
 
+def test_a_linen_module_is_refused():
+    with pytest.raises(zoo.ZooError, match="only NNX works"):
+        zoo.create_layer(pytest.importorskip("flax.linen").Dense, 4, key=KEY)
+
+
 def test_batch_normalisation_is_refused():
     layer = zoo.create_layer(lambda width, rngs: nnx.BatchNorm(width, rngs=rngs), 4, key=KEY)
     with pytest.raises(zoo.ZooError, match="changes 'mean' as it runs"):

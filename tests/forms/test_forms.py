@@ -16,11 +16,14 @@ from made_skills import SKILLS
 from support import KEY, assert_close, final_checkpoints, wait_for, zoo_process
 
 import zoo
+from zoo.experiments.matching import matching_width
 from zoo.forms.host import on_host
 from zoo.layers import Dropout
-from zoo.model import state_size, streams, with_dropout
+from zoo.model import parameter_count, state_size, streams, with_dropout
 from zoo.registry import LAYERS, find
 from zoo.testing import run_checks
+from zoo.training.assessment import refusal
+from zoo.training.planning import plan
 
 FILES = {"Scan": "jax_forms", "Step": "jax_forms", "Whole": "jax_forms"}
 FILES |= {"Flax": "flax_form", "Torch": "torch_form"}
@@ -110,7 +113,7 @@ def test_a_hybrid_of_the_forms_resumes_after_a_kill_and_reloads(tmp_path, cli):
     assert cli("eval", "killed", "--layer", layer, "-t", "pairs=20").status == 0
     found = zoo.analyze("killed", layer=layer, only=["states", "gradient flow", "baselines"])
     skipped = found["seeds"][0]["skipped"]
-    assert "no state" in skipped["states"] and "forward-mode" in skipped["baselines"]
+    assert "expose a state" in skipped["states"] and "forward-mode" in skipped["baselines"]
     assert "gradient flow" not in skipped
 
 
@@ -142,7 +145,7 @@ def test_a_model_that_does_not_stream_says_what_does_not_apply():
         lambda: zoo.scan_masked(model, model.init_state(), xs, valid=np.ones(5, bool)),
         lambda: zoo.analysis.hidden_states(model, xs),
     ):
-        with pytest.raises(zoo.ZooError, match="reads whole sequences, and has no state"):
+        with pytest.raises(zoo.ZooError, match="whole sequences, and does not expose a state"):
             call()
 
 
@@ -152,6 +155,43 @@ def test_a_whole_sequence_layer_is_checked_for_causality():
             return xs[::-1] @ self.weight
 
     assert "changes an earlier output" in run_checks(LAYERS.get(Ahead), {}, (2,), [4])["causality"]
+
+
+class AheadInTraining(Whole):
+    def __call__(self, xs, train=False):
+        return (xs[::-1] if train else xs) @ self.weight
+
+
+def test_training_mode_is_checked_for_causality():
+    problems = run_checks(LAYERS.get(AheadInTraining), {}, (2,), [4])
+    assert not problems["causality"] and "an earlier output" in problems["training mode"]
+
+
+@pytest.mark.slow
+def test_a_look_ahead_in_training_mode_is_not_trained():
+    job = plan(None, "icl-regression", layer=AheadInTraining, model_options={"hidden_size": 4})
+    task = job.build_task(0)
+    assert "later input in training mode" in refusal(job.build_model(0, task), task, 0).error
+
+
+def test_matching_skips_a_width_at_which_only_the_call_fails():
+    class FourHeads(Whole):
+        def __call__(self, xs):
+            return xs.reshape(len(xs), 4, -1).reshape(xs.shape) @ self.weight
+
+    job = plan(None, "icl-regression", layer=FourHeads, model_options={"layers": 1})
+    target = parameter_count(job.with_model_options({"hidden_size": 11}).model_outline)
+    assert matching_width(job, target) == 12
+
+
+def test_a_function_that_takes_its_key_in_kwargs_is_still_a_jax_layer():
+    layer = zoo.create_layer(lambda width, **kwargs: Step(width, **kwargs), 2, key=KEY)
+    assert isinstance(layer, Step)
+
+
+def test_an_option_without_an_annotation_says_where_its_type_is_from():
+    with pytest.raises(zoo.ZooError, match=r"an integer.*its default, 1\..*annotate"):
+        zoo.create_layer(lambda width, key, decay=1: None, 2, key=KEY, decay="0.5")
 
 
 def test_an_equinox_module_has_dropout_in_training_alone():

@@ -14,6 +14,7 @@ import pytest
 from support import KEY, assert_close
 
 import zoo
+from zoo.analysis.contract import NotApplicable, require_length
 from zoo.model import parameter_count, recurrent_mask, with_dropout
 from zoo.registry import LAYERS
 from zoo.testing import run_checks
@@ -180,6 +181,62 @@ def caching(module, x):
     return x * module.cached
 
 
+def test_a_cache_in_evaluation_follows_the_weights():
+    def caching_in_evaluation(module, x):
+        if module.training:
+            vars(module).pop("cached", None)
+            return x
+        return caching(module, x)
+
+    layer, run = around(caching_in_evaluation), jax.jit(total)
+    for gain in (1, 2):
+        scaled = jax.tree.map(partial(jnp.multiply, gain), layer)
+        scale = np.asarray(scaled.parameters["scale"])
+        assert_close(run(scaled, XS)[1], XS * scale * np.exp(scale), 1e-6)
+
+
+def counting(module, x):
+    module.calls = getattr(module, "calls", 0) + 1
+    return x * (module.calls > 10)
+
+
+def test_a_table_filled_once_and_a_record_of_the_last_call_are_no_state():
+    def recording(module, x):
+        if not hasattr(module, "table"):
+            module.table, module.length = torch.ones(x.shape[1:]), x.shape[1]
+        module.last, module.mean = dropout(module, x), x.mean().item()
+        return x * module.table
+
+    layer = around(recording)
+    assert_close(with_dropout(layer, KEY)(XS[0]), layer(XS[0]), 1e-6)
+
+
+def test_a_maximum_length_is_named_and_analyses_decline_it():
+    layer = around(lambda module, x: x + torch.ones(8, 4)[torch.arange(x.shape[1])])
+    words = r"\(time=9, width=4\).*IndexError.*runs on 8 positions.*at least 9"
+    with pytest.raises(zoo.ZooError, match=words):
+        layer(np.ones((9, 4), np.float32))
+    with pytest.raises(NotApplicable, match="cannot read 9 positions"):
+        require_length(layer, XS[0], 9)
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [
+        lambda width, **kwargs: nn.Linear(width, width, **kwargs),
+        lambda width, **_: nn.Linear(width, width),
+    ],
+)
+def test_a_function_with_kwargs_may_give_a_module(factory):
+    assert parameter_count(zoo.create_layer(factory, 4, key=KEY)) == 20
+
+
+class Listed(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.parts = [nn.Linear(width, width)]
+
+
 class Normalised(nn.BatchNorm1d):
     def forward(self, x):
         return super().forward(x.mT).mT
@@ -212,6 +269,10 @@ def needs_cuda(width):
         (lambda width: nn.GRU(width, width), "batch_first=True"),
         (partial(Around, function=remembering), "or on an earlier call"),
         (partial(Around, function=caching), "computed from its weights"),
+        (partial(Around, function=counting), "changes 'calls' from one training call to the next"),
+        (Listed, "'parts' is a plain list.*nn.ModuleList"),
+        (lambda mode="chunk", hidden_size=8: None, "takes 'mode' first.*gets the width.*subclass"),
+        (lambda config: None, "takes 'config' first"),
         (nn.Linear(4, 4), "is a module already"),
         (lambda width: nn.Linear(width, 1), r"maps \(3, 6, 4\) to the shape \(3, 6, 1\)"),
         (Overlapping, "'weight' shares its memory"),

@@ -121,7 +121,7 @@ def capability_test(predictor: Predictor, xs: Float[ArrayLike, "time in"], lack:
     jax.eval_shape(lambda xs: predictor(xs), xs)
     try:
         yield
-    except (TypeError, ValueError, NotImplementedError) as error:
+    except (TypeError, ValueError, IndexError, AssertionError, NotImplementedError) as error:
         raise NotApplicable(f"{lack}: {summarise(error)}") from error
 
 

@@ -71,7 +71,7 @@ def state_parts(model: SequenceModel) -> list[StatePart]:
 
 def _require_state(model: SequenceModel) -> None:
     if not streams(model):
-        raise NotApplicable("a layer reads whole sequences, and has no state to analyse.")
+        raise NotApplicable("a layer reads whole sequences, and does not expose a state.")
 
 
 def _flatten(state: State) -> Float[Array, " state"]:

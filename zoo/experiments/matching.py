@@ -4,8 +4,13 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 
+import equinox as eqx
+
 from zoo.errors import ZooError
-from zoo.model import SequenceModel, parameter_count
+from zoo.model import SequenceModel, as_inputs, parameter_count
+from zoo.registry import OURS
+from zoo.task import example_outline
+from zoo.training.building import blame
 from zoo.training.job import Job
 
 # A model may refuse this many widths in a row, as when its heads must divide the width.
@@ -15,7 +20,10 @@ _MAX_REFUSED = 32
 def matching_width(
     job: Job, target: int, count: Callable[[SequenceModel], int] = parameter_count
 ) -> int:
-    """The `hidden_size` at which the job's model has the `count` nearest to the target."""
+    """The `hidden_size` at which the job's model runs, with the `count` nearest to the target.
+
+    If it runs at no width near that, its fault is left for the job's checks to report.
+    """
     if "hidden_size" not in job.model_options:
         raise ZooError(f"{job.model} has no option hidden_size, so its size cannot be matched.")
     counts: dict[int, int] = {}
@@ -42,4 +50,28 @@ def matching_width(
         last, width = width, measure_from(int(min(max(guess, 1), 2**20)))
     for neighbour in (width - 2, width - 1) if counts[width] > target else (width + 1,):
         measure_from(max(neighbour, 1))
-    return min(counts, key=lambda width: abs(counts[width] - target))
+
+    def miss(width: int) -> int:
+        return abs(counts[measure(width)] - target)
+
+    # Our own constructors refuse every width that cannot run, which saves a trace.
+    best, plugins = min(counts, key=miss), (job.config.model, *job.config.model.layers)
+    if all(plugin.package == OURS for plugin in plugins) or _runs(job, best):
+        return best
+    below = range(best - 1, max(best - _MAX_REFUSED, 0), -1)
+    above = range(best + 1, best + _MAX_REFUSED)
+    nearest = [next((x for x in side if _runs(job, x)), None) for side in (below, above)]
+    return min(filter(None, nearest), key=miss, default=best)
+
+
+def _runs(job: Job, width: int) -> bool:
+    """Whether the model can be built at this width, and can read the task's inputs."""
+    task = job.task_outline
+    with suppress(ZooError), job.jax_context(), blame(str(job.model)):
+        eqx.filter_eval_shape(
+            lambda model, inputs: model(as_inputs(model, inputs, task.in_size)),
+            job.with_model_options({"hidden_size": width}).model_outline,
+            example_outline(task).inputs,
+        )
+        return True
+    return False

@@ -2,6 +2,8 @@
 
 Each call copies the weights into a real instance of the module. Swapping tensors in and out, as
 `torch.func` does, would miss any other reference to them, and any recomputation in `backward`.
+Training reuses its instances. Each evaluation has a new one, since a module in that mode may keep
+what it has computed from its weights.
 """
 
 import hashlib
@@ -12,6 +14,7 @@ import random
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from numbers import Number
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -69,6 +72,7 @@ class Runner:
     def __init__(self, factory: Callable[..., Any], width: int, options: Mapping[str, Any]) -> None:
         self.factory, self.width, self.options = factory, width, dict(options)
         module, spare = self.new(0), self.new(1)
+        _require_registered(module)
         tensors, others = _tensors(module), _tensors(spare)
         self.slots = tuple(
             Slot(name, tuple(_real(tensor).shape), _role(tensor))
@@ -168,8 +172,8 @@ class Runner:
     def try_out(self, length: int, *, training: bool, gradient: bool) -> None:
         """Run on made-up inputs, so that a fault is raised here and not inside compiled code.
 
-        A sequence must get the same outputs from a fresh instance as from one that has run with
-        other weights, and whatever else is in its batch.
+        A sequence must get the same outputs whatever else is in its batch, and from a fresh
+        instance as from one that has run, which in training was with other weights.
         """
         if (length, training, gradient) in self._tried:
             return
@@ -194,7 +198,7 @@ class Runner:
                 raise updated_in_training(name)
 
         for tensor, slot in zip(self.held(used), self.slots, strict=True):
-            if slot.role != "buffer":
+            if training and slot.role != "buffer":
                 _real(tensor).mul_(0.9)
         middle_output(used, batch)
         found = middle_output(self.load(used, weights), other_batch)
@@ -203,18 +207,30 @@ class Runner:
                 "its outputs for one sequence depend on the others in the batch, or on an earlier "
                 "call. It must read (batch, time, width), which PyTorch's own recurrent and "
                 "attention modules do only with batch_first=True, and keep no state between "
-                "calls, nor anything that it computed from its weights."
+                "calls, nor in training anything that it computed from its weights."
             )
+
+        if training:
+            # The same call again, so that a cache or a record of the last call stays as it is.
+            first = _attributes(fresh)
+            middle_output(fresh, batch)
+            for name, value in _attributes(fresh).items():
+                if not _same(first.get(name, value), value):
+                    raise ZooError(
+                        f"it changes '{name}' from one training call to the next, and only "
+                        "gradients change a layer here. Make it a constant or an option."
+                    )
         self._tried.add((length, training, gradient))
 
     def _run(self, weights: Vector, xs: Batch, seed: int | None, *, gradient: bool) -> _Graph:
-        module = self.load(self._idle.pop() if self._idle else self.new(0), weights)
+        idle = [] if seed is None else self._idle
+        module = self.load(idle.pop() if idle else self.new(0), weights)
         module.train(seed is not None)
         inputs = _copy(xs).requires_grad_(gradient)
         with _seeded(seed or 0), torch.set_grad_enabled(gradient):
             # The clone is no leaf of the graph, so the module may write into it.
             outputs = sequence_in(module(inputs.clone() if gradient else inputs), xs.shape)
-        return _Graph(module, inputs, outputs, self._idle)
+        return _Graph(module, inputs, outputs, idle)
 
     def _split(self, vector: Any) -> list[Any]:
         parts = vector.split([math.prod(slot.shape) for slot in self.slots])
@@ -237,15 +253,40 @@ def _seeded(seed: int) -> Iterator[None]:
             random.setstate(saved[2])
 
 
+def _plain(module: Any) -> Iterator[tuple[str, Any]]:
+    """The plain attributes of every part of a module, by their full names."""
+    for prefix, part in module.named_modules():
+        for name, value in vars(part).items():
+            yield f"{prefix}.{name}".lstrip("."), value
+
+
 def _tensors(module: Any) -> dict[str, Any]:
     """Parameters, buffers and plain attributes. A tensor with several names has the first."""
     named = [*module.named_parameters(), *module.named_buffers()]
-    for prefix, part in module.named_modules():
-        for name, value in vars(part).items():
-            if torch.is_tensor(value) and value.grad_fn is None:
-                named.append((f"{prefix}.{name}".lstrip("."), value))
+    named += [(name, x) for name, x in _plain(module) if torch.is_tensor(x) and x.grad_fn is None]
     first_names = {id(tensor): name for name, tensor in reversed(named)}
     return {name: tensor for name, tensor in named if first_names[id(tensor)] == name}
+
+
+def _attributes(module: Any) -> dict[str, Any]:
+    """A copy of each buffer, and of each number or tensor in a plain attribute, as a tensor."""
+    named = [*module.named_buffers(), *_plain(module)]
+    numbers = {name: torch.tensor(np.complex128(x)) for name, x in named if isinstance(x, Number)}
+    return numbers | {name: x.detach().clone() for name, x in named if torch.is_tensor(x)}
+
+
+def _require_registered(module: Any) -> None:
+    """Refuse weights in a plain list or dictionary, where PyTorch does not look for them."""
+    known = set(map(id, module.parameters()))
+    for name, value in _plain(module):
+        items = list(value.values()) if isinstance(value, dict) else value
+        for item in items if isinstance(items, list | tuple) else ():
+            weights = item.parameters() if isinstance(item, torch.nn.Module) else [item]
+            if any(_role(x) != "buffer" and id(x) not in known for x in weights):
+                raise ZooError(
+                    f"'{name}' is a plain {type(value).__name__}, so the weights in it would not "
+                    "train. Use nn.ModuleList, nn.ModuleDict or nn.ParameterList."
+                )
 
 
 def _role(tensor: Any) -> Literal["parameter", "undecayed", "buffer"]:

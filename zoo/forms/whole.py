@@ -3,13 +3,16 @@
 import abc
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from zoo.errors import ZooError
+from zoo.errors import ZooError, summarise
+from zoo.forms import place_of
 from zoo.hooks import Stochastic, WholeSequence, parts
 from zoo.model import SequenceModel
 
@@ -40,7 +43,28 @@ class AbstractWrapper(SequenceModel, WholeSequence, Stochastic):
     def scan(
         self, state: Float[Array, "0 width"], xs: Float[Array, "time width"]
     ) -> tuple[Float[Array, "time width"], Float[Array, "time width"]]:
-        return xs, self.run(xs)
+        try:
+            return xs, self.run(xs)
+        except ZooError:
+            raise
+        except Exception as error:
+            raise ZooError(self._failure(error, *xs.shape)) from error
+
+    def _failure(self, error: Exception, length: int, width: int) -> str:
+        """The module's error, with the shape of its inputs and any shorter length that works."""
+        failure = (
+            f"a layer failed on inputs of shape (time={length}, width={width})"
+            f"{place_of(error)}: {summarise(error).rstrip('.')}."
+        )
+        for power in reversed(range(2, (length - 1).bit_length())):
+            with suppress(Exception):
+                shorter = jax.ShapeDtypeStruct((2**power, width), jnp.float32)
+                jax.eval_shape(lambda xs: self.run(xs), shorter)
+                return (
+                    f"{failure} It runs on {2**power} positions, so if it has a maximum length, "
+                    f"raise that to at least {length}."
+                )
+        return failure
 
     def held(self, length: int) -> int:
         return length * self.in_size

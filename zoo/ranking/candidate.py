@@ -133,7 +133,10 @@ class Candidate:
         for label, layer in dict(zip(pattern.labels, pattern.layers, strict=True)).items():
             own = {name: options[f"{label}.{name}"] for name in layer.options}
             if lines := failures(run_checks(layer, own, (self.size.width,), lengths)):
-                raise ZooError(f"{layer} fails zoo check, so it is not trained:\n{lines}")
+                raise ZooError(
+                    f"{layer} fails zoo check at width {self.size.width}, so it is not trained:\n"
+                    f"{lines}"
+                )
 
 
 def spelled(options: Mapping[str, Any]) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 import zoo
 from zoo.errors import Attributed, ZooError
-from zoo.forms import build_layer, framework_of
+from zoo.forms import build_layer, framework_of, misfit
 from zoo.registry.options import (
     Option,
     all_options,
@@ -60,9 +60,13 @@ class Entry:
             framework = framework_of(self.factory, own)
             if self.kind == "layer":
                 randomness = _RANDOMNESS[framework]
+                if reason := misfit(self.factory, own):
+                    raise ZooError(f"{self} {reason}")
             elif framework != "jax" and isinstance(self.factory, type):
                 raise TypeError("only a layer may be a module of another framework")
             own.bind_partial(*_SIZES[self.kind], **dict.fromkeys(randomness))
+        except ZooError:
+            raise
         except (TypeError, ValueError) as error:
             keywords = ["*", *randomness] if randomness else []
             form = ", ".join((*_SIZES[self.kind], *keywords, "options..."))

@@ -31,6 +31,7 @@ class Option:
     type: Any
     default: Any
     help: str
+    annotated: bool = True
 
 
 def option_key(spelled: str) -> str:
@@ -76,7 +77,8 @@ def read_options(factory: Callable[..., Any], positional: int) -> dict[str, Opti
         kind = _type_of(parameter, namespace)
         if _admits(kind, DataFile) and isinstance(default, str | Path):
             default = DataFile(default)
-        options[name] = Option(name, kind, default, helps.get(name, ""))
+        annotated = parameter.annotation is not parameter.empty
+        options[name] = Option(name, kind, default, helps.get(name, ""), annotated)
     return options
 
 
@@ -148,14 +150,25 @@ def resolve_options(
             within = "".join(f" with {name}={pattern}" for name, pattern in patterns.items())
             raise ZooError(f"{owner}{within} has no option '{spelled}'. {nearest}")
         for name in set(names) - patterns.keys():
-            if value is known[name].default:  # A default need not match its annotation.
-                values[name] = value
-            else:
-                values[name] = convert(f"option '{name}' of {owner}", value, known[name].type)
+            values[name] = _converted(owner, known[name], value)
     for name, value in values.items():
         if value is REQUIRED:
             raise ZooError(f"{owner} needs a value for its option '{name}'.")
     return values
+
+
+def _converted(owner: str, option: Option, value: Any) -> Any:
+    if value is option.default:  # A default need not match its annotation.
+        return value
+    try:
+        return convert(f"option '{option.name}' of {owner}", value, option.type)
+    except ZooError as error:
+        if option.annotated:
+            raise
+        raise ZooError(
+            f"{error} It has the type of its default, {option.default!r}. For another type, "
+            "annotate the argument."
+        ) from None
 
 
 def _refuse_ambiguous(
@@ -178,7 +191,8 @@ def _refuse_ambiguous(
         if unset:
             raise ZooError(
                 f"both {owner} and a layer in it have an option '{own}'. Set the layer's as "
-                f"{unset[0]}=VALUE. To set the other, give that as well as {own}=VALUE."
+                f"{unset[0]}=VALUE. To set the backbone's, give both {own}=VALUE and "
+                f"{unset[0]}=VALUE."
             )
 
 

@@ -36,8 +36,8 @@ def check_model(
 ) -> None:
     """Check that a model keeps its contract.
 
-    This tests shapes under `jit`, real weights, finite outputs and gradients, causality, that
-    `scan` agrees with `step`, `vmap`, and saving and loading.
+    This tests shapes under `jit`, real weights, finite outputs and gradients, causality (also in
+    training mode), that `scan` agrees with `step`, `vmap`, and saving and loading.
 
     Args:
         model: A registered name, a path such as `"mine.py:Mine"`, or a factory.

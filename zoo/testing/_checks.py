@@ -13,7 +13,7 @@ from jaxtyping import ArrayLike, Bool, Float
 
 from zoo.forms.whole import AbstractForeign, Pass
 from zoo.hooks import Caching, parts
-from zoo.model import SequenceModel, State, streams, trainable
+from zoo.model import SequenceModel, State, has_dropout, streams, trainable, with_dropout
 from zoo.runs.checkpoint import Checkpoint
 from zoo.task import is_finite, validate_example, with_one_hot
 from zoo.training.batches import held_out
@@ -101,7 +101,9 @@ class ModelChecks:
         yield "shapes under jit", self.shapes
         yield "real leaves", self.real_leaves
         yield "finite outputs", self.finite_outputs
-        yield "causality", self.causality
+        yield "causality", lambda: self.causality(self.model, self.lengths)
+        if has_dropout(self.model):
+            yield "training mode", self.training_mode
         if streams(self.model):
             yield "split scans", self.split_scans
         yield "vmap", self.vmap
@@ -172,9 +174,13 @@ class ModelChecks:
                 )
         return None
 
-    def causality(self) -> str | None:
+    def training_mode(self) -> str | None:
+        """With one key, dropout has the same masks in every call, so causality can be tested."""
+        return self.causality(with_dropout(self.model, jax.random.key(0)), self.lengths[:1])
+
+    def causality(self, given: SequenceModel, lengths: list[int]) -> str | None:
         random = np.random.default_rng(2)
-        for model, length in product((self.model, unsaturated(self.model)), self.lengths):
+        for model, length in product((given, unsaturated(given)), lengths):
             xs = self.xs[:length]
             ys = self.run(model, xs)
             differ = self.comparator(model, model.init_state(), xs, 1e-4)

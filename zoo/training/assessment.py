@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from zoo.config import Config, Recipe
-from zoo.model import SequenceModel, parameter_count
+from zoo.model import SequenceModel, parameter_count, streams, with_dropout
 from zoo.runs.schema import ByPosition, SeedResult
 from zoo.task import Example, Task, is_finite, sequence_length
 from zoo.training.batches import draw, held_out, key_for, training_examples
@@ -30,10 +30,14 @@ _ENOUGH, _MAX_DRAWN = 300, 2**17
 
 def refusal(model: SequenceModel, task: Task, seed: int) -> SeedResult | None:
     """The result of an untrained model that can look ahead, or `None` if it cannot."""
-    if not looks_ahead(unsaturated(model), task, _probe(task, seed)):
-        return None
-    error = _LOOKS_AHEAD.format(length=sequence_length(task), when="")
-    return _unscored(seed, "invalid", 0, model, error)
+    modes = {"": unsaturated(model)}
+    if not streams(model):  # A wrapped module is told its mode, and may run other code in each.
+        modes[" in training mode"] = with_dropout(modes[""], jax.random.key(0))
+    for when, opened in modes.items():
+        if looks_ahead(opened, task, _probe(task, seed)):
+            error = _LOOKS_AHEAD.format(length=sequence_length(task), when=when)
+            return _unscored(seed, "invalid", 0, model, error)
+    return None
 
 
 def divergence(

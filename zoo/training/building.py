@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FunctionType
@@ -13,14 +12,10 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from zoo.errors import Attributed, ZooError, summarise
-from zoo.registry.provenance import top
+from zoo.forms import place_of
 from zoo.training.compiling import run_once
 
 T = TypeVar("T")
-
-# An error is placed in the innermost of these methods that is not a library's.
-_METHODS = ("__init__", "__call__", "forward", "init_state", "sample", "scan", "step")
-_LIBRARIES = ("equinox", "flax", "jax", "jaxtyping", "pydantic", "torch", "zoo")
 
 
 @contextmanager
@@ -33,14 +28,10 @@ def blame(who: str) -> Iterator[None]:
     except ZooError as error:
         raise Attributed(f"{who}: {error}") from error
     except Exception as error:
-        place, cause = "", summarise(error)
-        for frame, line in traceback.walk_tb(error.__traceback__):
-            package = top(frame.f_globals.get("__name__", ""))
-            if frame.f_code.co_name in _METHODS and package not in _LIBRARIES:
-                place = f" ({frame.f_code.co_filename}, line {line})"
+        cause = summarise(error)
         if isinstance(error, StopIteration):
             cause = "an iterator ran out. If it is one of PRNG keys, split off more."
-        raise Attributed(f"{who} failed{place}: {cause}") from error
+        raise Attributed(f"{who} failed{place_of(error)}: {cause}") from error
 
 
 _UNTRACEABLE = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
