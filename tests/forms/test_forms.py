@@ -169,7 +169,7 @@ def test_training_mode_is_checked_for_causality():
 
 @pytest.mark.slow
 def test_a_look_ahead_in_training_mode_is_not_trained():
-    job = plan(None, "icl-regression", layer=AheadInTraining, model_options={"hidden_size": 4})
+    job = plan(None, "icl-functions", layer=AheadInTraining, model_options={"hidden_size": 4})
     task = job.build_task(0)
     assert "later input in training mode" in refusal(job.build_model(0, task), task, 0).error
 

@@ -66,7 +66,7 @@ class Candidate:
                 f"{Pattern.of(layer)} cannot be matched in size: it comes nearest to "
                 f"{parameters:,} parameters at width {width}, with {size.parameters:,}, and must "
                 f"be within {suite.TOLERANCE:.0%}. Make its sizes depend on the width, or change "
-                "them with its options."
+                "them with its options. Widths at which it fails are skipped: try zoo check."
             )
         return cls(layer, dict(options), size)
 
