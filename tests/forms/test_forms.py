@@ -127,7 +127,8 @@ def test_each_form_gets_a_card_from_workers(name, cli, monkeypatch, tmp_path):
     done = cli("rank", path_of(name), "--quick", "--out", "out")
     assert done.status == 0, done.err
     card = json.loads(Path("out/card.json").read_text())
-    assert card["state_grows"] == (name != "Step")
+    assert card["state_grows"] == (not card["streams"]) == (name != "Step")
+    assert ("does not expose a state" in card["eigenvalues"]["words"]) == (name != "Step")
     assert [skill["score"] is not None for skill in card["skills"].values()] == [True, True]
 
 

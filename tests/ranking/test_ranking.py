@@ -40,8 +40,8 @@ def test_a_score_is_rescaled_over_the_scored_loads_and_a_capacity_is_where_accur
     assert failing.score(PARITY.curve) == 0
     for seeds, words in (
         ([solving, None, falling], "11"),
-        ([solving, solving, failing], "over 22"),
-        ([solving, None, failing], "under 2.5"),
+        ([solving, solving, failing], "> 22"),
+        ([solving, None, failing], "< 2.5"),
     ):
         assert replace(result(1), seeds=seeds).capacity_in_words(PARITY.curve) == words
 
@@ -187,7 +187,7 @@ def test_what_cannot_be_ranked_is_refused_before_anything_is_made(
 
 def test_a_card_prints_each_skill_as_it_ends_and_needs_no_rows(cli, made_up, undrawn):
     done = cli("rank", "elman", "--quick", "--seed", 3)
-    assert done.status == 0 and "parity: 0.50, tracks under 2.5 tokens\n" in done.err
+    assert done.status == 0 and "parity: 0.50, tracks < 2.5 tokens\n" in done.err
     assert "first look and no test" in " ".join(done.out.split()) and "±" not in done.out
     assert "for 10 steps of 4" in " ".join(done.out.split())
     assert "After training on parity, transitions of seed 3" in done.out

@@ -9,7 +9,7 @@ import equinox as eqx
 
 from zoo.errors import ZooError
 from zoo.experiments.matching import matching_width
-from zoo.model import SequenceModel, parameter_count, state_size
+from zoo.model import SequenceModel, parameter_count, state_size, streams
 from zoo.ranking import suite
 from zoo.registry.options import option_key
 from zoo.registry.pattern import Pattern
@@ -29,6 +29,8 @@ class Size:
     state_size: int
     """After `suite.STATE_LENGTH` tokens."""
     state_grows: bool
+    streams: bool = True
+    """A layer that does not stream shows no state, so its inputs count as that."""
 
     @classmethod
     def of(cls, job: Job) -> "Size":
@@ -40,6 +42,7 @@ class Size:
             parameters=_inner_parameters(model),
             state_size=_state(model),
             state_grows=state_size(model, suite.STATE_LENGTH + 1) > _state(model),
+            streams=streams(model),
         )
 
 

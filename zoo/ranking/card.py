@@ -17,11 +17,12 @@ from zoo.report.tables import Table
 
 SCALE = "A score is 0 for a trivial predictor and 1 at best."
 
-FIGURES = (
+_FIGURES = (
     "Each skill has two figures. The first has each layer's mean curve, with the range of its "
-    "seeds, and the other baselines in grey. The second has each score against the size of the "
-    "state, with the frontier of the baselines."
+    "seeds. The second has each score against the size of the state."
 )
+
+_BASELINES = "Other baselines are grey, and the line in the second figure is their frontier."
 
 SEEDS_FIGURE = "Each seed's score (ticks), their mean (dot) and its 95% interval (bar)."
 
@@ -113,11 +114,12 @@ def eigenvalues_in_words(found: Mapping[str, Any]) -> str:
 
 
 def state_in_words(size: Mapping[str, Any]) -> str:
+    if not size["streams"]:
+        return "not exposed, so counted as growing with the input"
+    values = f"{size['state_size']:,} values"
     if size["state_grows"]:
-        return (
-            f"{size['state_size']:,} values at {suite.STATE_LENGTH} tokens, growing with the input"
-        )
-    return f"{size['state_size']:,} values"
+        return f"{values} at {suite.STATE_LENGTH} tokens, growing with the input"
+    return values
 
 
 def budget_in_words(optimizer: str, skills: Sequence[Mapping[str, Any]]) -> str:
@@ -133,7 +135,7 @@ def summary(card: Mapping[str, Any]) -> Summary:
     skills = card["skills"]
     heading = (
         f"Suite {card['suite']}: {card['layers']} layers of width {card['width']}, with "
-        f"{card['parameters']:,} parameters and a state of {state_in_words(card)}. "
+        f"{card['parameters']:,} parameters. State: {state_in_words(card)}. "
         f"{budget_in_words(card['optimizer'], list(skills.values()))}"
     )
     seeds = max(len(skill["seeds"]) for skill in skills.values())
@@ -176,7 +178,7 @@ def sections(
         for skill, x in results.items()
     }
     seeds = seeds_figure([label, *(row.label for row in rows)], panels, own=1)
-    found = [Section("Seeds", [f"{SEEDS_FIGURE} {FIGURES}"], {"seeds": seeds})]
+    found = [Section("Seeds", [f"{SEEDS_FIGURE} {figures_in_words(rows)}"], {"seeds": seeds})]
     for skill, result in results.items():
         baselines, own = results_in(rows, skill), Named(label, result)
         rivals = dict.fromkeys([*list(baselines)[:1], _rival(skill, result, baselines)])
@@ -188,6 +190,10 @@ def sections(
         paragraphs = _paragraphs(skill, card["skills"][skill.name], card["quick"])
         found.append(Section(skill.name, paragraphs, figures, result.figures))
     return found
+
+
+def figures_in_words(rows: Sequence[Row]) -> str:
+    return f"{_FIGURES} {_BASELINES}" if rows else _FIGURES
 
 
 def row_scores(rows: Sequence[Row], skill: Skill) -> list[list[float]]:

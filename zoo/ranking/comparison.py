@@ -184,7 +184,7 @@ def sections(
     seeds = {"seeds": seeds_figure(labels, panels, own=len(labels), are_scores=not is_task)}
     if is_task:
         return [Section("Seeds", [card.SEEDS_FIGURE], seeds)]
-    found = [Section("Seeds", [f"{card.SEEDS_FIGURE} {card.FIGURES}"], seeds)]
+    found = [Section("Seeds", [f"{card.SEEDS_FIGURE} {card.figures_in_words(rows)}"], seeds)]
     for skill, arms in results.items():
         named, baselines = list(map(Named, labels, arms)), results_in(rows, skill)
         figures = {

@@ -52,7 +52,7 @@ def curve_figure(skill: Skill, named: Sequence[Named], others: Sequence[SkillRes
     dotted = {"color": "black", "linestyle": ":", "linewidth": 0.8}
     scored = [seed for _, result in named for seed in result.seeds if seed]
     if not curve.best:
-        panel.axhline(LEVEL, **dotted)
+        panel.axhline(LEVEL, label=f"{LEVEL:.0%}", **dotted)
         panel.set_ylim(0, 1.03)
     elif scored:
         panel.plot(loads, np.mean([seed.best for seed in scored], 0), label=curve.best, **dotted)
@@ -84,11 +84,11 @@ def state_figure(
             style = {"color": "black", "markerfacecolor": "white", "markeredgewidth": 0.7}
             marker = MARKERS[index % len(MARKERS)]
             panel.plot(*point, marker, markersize=4, label=_name(label), **style)
-    panel.set(xlabel="values in the state", ylabel="score", xscale="log")
+    panel.set(xlabel="values in the state after a scored sequence", ylabel="score", xscale="log")
     scores = [x.score(curve) for x in (*baselines.values(), *(own.result for own in named))]
     panel.set_ylim(-0.03, 0.05 + max(1, *scores))
     low, high = panel.get_xlim()
-    panel.set_xlim(low / 1.5, high * 1.5)
+    panel.set_xlim(low / 1.5, high * 2)
     panel.set_xticks([4**n for n in range(16) if low / 1.5 <= 4**n <= high * 1.5] or [round(low)])
     panel.xaxis.set_major_formatter(FuncFormatter(lambda size, _: f"{size:,.0f}"))
     panel.xaxis.set_minor_locator(NullLocator())

@@ -51,7 +51,7 @@ def leaderboard_markdown(rows: Sequence[Row]) -> str:
         parts += ["## Scores\n", scores.markdown(), _image("seeds", card.SEEDS_FIGURE)]
         parts += [capacities.markdown(), "## The layers\n", sizes.markdown()]
         parts.append(f"Trained on {'; '.join(sorted({row.machine for row in rows}))}.\n")
-        parts += ["## Curves and states\n", f"{card.FIGURES}\n"]
+        parts += ["## Curves and states\n", f"{card.figures_in_words(rows)}\n"]
         for skill in _trained(rows):
             curve = _image(figure_name(skill, "curve"), f"The curves of {skill.name}")
             state = _image(figure_name(skill, "state"), f"Score and state in {skill.name}")

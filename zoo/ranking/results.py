@@ -96,11 +96,11 @@ class SkillResult:
         return median_low(seed.capacity(curve) if seed else -math.inf for seed in self.seeds)
 
     def capacity_in_words(self, curve: Curve) -> str:
-        """Such as `31`, `under 4` or `over 96`."""
+        """Such as `31`, `< 4` or `> 96`."""
         capacity, loads = self.capacity(curve), list(curve.points)
         if capacity < loads[0]:
-            return f"under {_rounded(loads[0])}"
-        return f"over {_rounded(loads[-1])}" if capacity > loads[-1] else _rounded(capacity)
+            return f"< {_rounded(loads[0])}"
+        return f"> {_rounded(loads[-1])}" if capacity > loads[-1] else _rounded(capacity)
 
     def capacity_in_phrase(self, curve: Curve) -> str:
         return curve.phrase.format(self.capacity_in_words(curve))

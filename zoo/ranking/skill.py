@@ -26,7 +26,7 @@ class Curve:
             from 0, and leave out any position that the task never scores.
         trained: The largest load in training.
         scored: The least and the largest load of the points whose mean makes the score.
-        phrase: The capacity in words. `{}` becomes `31`, `under 4` or `over 96`.
+        phrase: The capacity in words. `{}` becomes `31`, `< 4` or `> 96`.
         trivial: The task's baseline that scores 0.
         best: The task's baseline that scores 1, for a curve of the loss.
     """

@@ -35,6 +35,7 @@ EIGENVALUES = "transitions"
 """The analysis that gives them."""
 
 _ONLY_CACHES = "The layer keeps all its inputs, and has no recurrent state."
+_NO_STREAM = "The layer reads whole sequences, and does not expose a state."
 
 _LEARNED = 0.5
 """The score on the trained loads below which there is no algorithm to look for."""
@@ -137,7 +138,8 @@ class Trial:
         best = max(done, key=lambda seed: done[seed].score(curve))
         analyses = []
         if skill.eigenvalues and self.candidate.only_caches():
-            result = replace(result, findings={EIGENVALUES: _ONLY_CACHES})
+            reason = _ONLY_CACHES if self.candidate.size.streams else _NO_STREAM
+            result = replace(result, findings={EIGENVALUES: reason})
         elif skill.eigenvalues:
             analyses.append(EIGENVALUES)
         has_learned = done[best].score(curve, (0, curve.trained)) >= _LEARNED
