@@ -95,8 +95,8 @@ def protocol(skill: Skill) -> str:
     spans = [[span.start, span.stop] for span in curve.points.values()]
     task = [skill.task, skill.options, skill.eval_options, spans, curve.trivial, curve.best]
     training = [skill.steps, skill.batch_size, skill.lr, skill.settings, skill.eigenvalues]
-    shared = [suite.BACKBONE, suite.DEPTH, suite.PARAMETERS, suite.SEEDS, suite.SEARCH_SEED]
-    return digest([task, training, shared])[:12]
+    shared = [suite.BACKBONE, suite.DEPTH, suite.PARAMETERS, suite.SEEDS]
+    return digest([task, training, shared, suite.SEARCH_SEED, suite.SOLVED_LOSS])[:12]
 
 
 def label_of(name: str, options: Mapping[str, Any]) -> str:

@@ -22,6 +22,9 @@ SEEDS = 5
 SEARCH_SEED = 999_999
 """The seed that chooses the learning rate. It is never scored."""
 
+SOLVED_LOSS = 0.001
+"""A default learning rate with a lower validation loss is kept, since noise would rank the rest."""
+
 PROBE = Skill("probe", "", "growing-recall", {"length": 48}, 1, 1)
 """Never trained. A layer's size and its fingerprint are taken on this task's inputs."""
 

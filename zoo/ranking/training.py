@@ -95,6 +95,8 @@ class Trial:
             runs = yield [self.sweep(lr, [suite.SEARCH_SEED]) for lr in lrs]
             tried |= zip(lrs, runs, strict=True)
             costs = {lr: Cost.of(_record(run).result.seeds) for lr, run in tried.items()}
+            if self.skill.curve is not NO_CURVE and costs[self.skill.lr].loss < suite.SOLVED_LOSS:
+                return tried, (yield from self._train(self.skill.lr))
         lr = best_lr(costs)
         return tried, [] if costs[lr].lost else (yield from self._train(lr))
 
