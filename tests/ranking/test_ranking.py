@@ -59,6 +59,9 @@ def test_a_loss_is_scored_between_two_baselines_and_its_capacity_is_the_best_one
         (lambda lr: lr if lr < 0.2 else None, "0.0032 0.01 0.032 0.1 0.32", 0.1),
         (lambda lr: lr if lr < 0.002 else None, "0.00032 0.001 0.0032 0.01 0.032", 0.001),
         (lambda lr: lr / 2, "0.0032 0.01 0.032 0.1 0.32 1", 1),
+        # Only where the default solves the task is a lower loss passed over.
+        (lambda lr: {0.01: 0.9995, 0.032: 0.9999}.get(lr, 0), "0.0032 0.01 0.032", 0.01),
+        (lambda lr: {0.01: 0.998, 0.032: 0.9999}.get(lr, 0), "0.0032 0.01 0.032 0.1", 0.032),
     ],
 )
 def test_the_search_follows_one_unscored_seed_under_the_training_options(
