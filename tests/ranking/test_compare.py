@@ -62,7 +62,7 @@ def test_a_task_is_compared_by_its_loss_or_by_another_metric(cli, made_up, undra
         done = cli("compare", *ARMS[:2], *ON_TASK, "--lr", 0.01, *flags, "--json")
         (difference,) = strict_json(done.out)["skills"]["word-problem"]["differences"]
         assert (difference["mean"], difference["verdict"]) == (pytest.approx(mean), "worse")
-    assert suite.SEARCH_SEED not in {run.seed for run in made_up.runs}
+    assert {run.seed for run in made_up.runs}.isdisjoint(suite.SEARCH_SEEDS)
 
 
 @pytest.mark.slow

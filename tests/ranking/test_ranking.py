@@ -64,18 +64,27 @@ def test_a_loss_is_scored_between_two_baselines_and_its_capacity_is_the_best_one
         (lambda lr: {0.01: 0.998, 0.032: 0.9999}.get(lr, 0), "0.0032 0.01 0.032 0.1", 0.032),
     ],
 )
-def test_the_search_follows_one_unscored_seed_under_the_training_options(
+def test_the_search_follows_unscored_seeds_under_the_training_options(
     made_up, quality, tried, best
 ):
-    made_up.quality = lambda run: quality(run.lr) if run.seed == suite.SEARCH_SEED else 0.5
+    made_up.quality = lambda run: quality(run.lr) if run.seed in suite.SEARCH_SEEDS else 0.5
     made_up.shifted = lambda run: run.seed / 10
     found = trained(made_up)
     assert (" ".join(f"{lr:g}" for lr in found.search), found.lr) == (tried, best)
     assert found.at_edge(PARITY) == (best == 1)
     assert found.scores(PARITY.curve) == pytest.approx([0, 0.1, 0.2])
-    searching = [run for run in made_up.runs if run.seed == suite.SEARCH_SEED]
+    searching = [run for run in made_up.runs if run.seed in suite.SEARCH_SEEDS]
     assert not any(run.grid.eval_options for run in searching)
     assert {run.lr for run in made_up.runs if run not in searching} == {best}
+
+
+def test_one_lucky_seed_does_not_move_the_learning_rate_from_the_default(made_up):
+    lucky, usual = {0.01: 0.5, 0.032: 0.6, 0.1: 0.7}, {0.01: 0.9, 0.032: 0.6, 0.1: 0.2}
+    first = suite.SEARCH_SEEDS[0]
+    made_up.quality = lambda run: (lucky if run.seed == first else usual).get(run.lr, 0)
+    found = trained(made_up)
+    assert found.lr == 0.01 and found.search[0.1] == pytest.approx(1 - (0.7 + 0.2 + 0.2) / 3)
+    assert {run.lr for run in made_up.runs if run.seed == suite.SEARCH_SEEDS[2]} == set(usual)
 
 
 def test_only_divergence_in_training_lowers_a_quick_cards_learning_rate(made_up):
@@ -178,7 +187,7 @@ SLOW = pytest.mark.slow
         ("ys", ["-m", "layers=8"], "the suite sets layers"),
         ("ys", ["--skill", "party"], "unknown skill 'party'. Did you mean 'parity'?"),
         ("ys", ["--seed", "-1"], "seed must be"),
-        ("ys", ["--seed", suite.SEARCH_SEED - 1], "chooses the learning rate"),
+        ("ys", ["--seed", min(suite.SEARCH_SEEDS) - 1], "chooses the learning rate"),
     ],
 )
 def test_what_cannot_be_ranked_is_refused_before_anything_is_made(

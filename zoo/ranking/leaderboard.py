@@ -96,7 +96,7 @@ def protocol(skill: Skill) -> str:
     task = [skill.task, skill.options, skill.eval_options, spans, curve.trivial, curve.best]
     training = [skill.steps, skill.batch_size, skill.lr, skill.settings, skill.eigenvalues]
     shared = [suite.BACKBONE, suite.DEPTH, suite.PARAMETERS, suite.SEEDS]
-    return digest([task, training, shared, suite.SEARCH_SEED, suite.SOLVED_LOSS])[:12]
+    return digest([task, training, shared, suite.SEARCH_SEEDS, suite.SOLVED_LOSS])[:12]
 
 
 def label_of(name: str, options: Mapping[str, Any]) -> str:

@@ -62,7 +62,7 @@ class SkillResult:
     lr: float | None
     """The learning rate of the seeds; `None` if training diverged at every one."""
     search: dict[float, float | None]
-    """The validation loss at each learning rate tried; `None` where training diverged."""
+    """The mean validation loss at each learning rate tried; `None` where a run diverged."""
     seeds: list[SeedScores | None]
     """`None` for a seed that diverged, or whose outputs are not finite under `eval_options`."""
     state_size: int

@@ -31,9 +31,9 @@ def choose_seeds(first: Any, count: int) -> range:
     if not 0 <= first <= MAX_INTEGER // 2:
         raise ZooError(f"seed must be between 0 and {MAX_INTEGER // 2}, got {first}.")
     seeds = range(first, first + count)
-    if suite.SEARCH_SEED in seeds:
+    if taken := [seed for seed in suite.SEARCH_SEEDS if seed in seeds]:
         raise ZooError(
-            f"seed {suite.SEARCH_SEED} chooses the learning rate, so it is never scored. "
+            f"seed {taken[0]} chooses the learning rate, so it is never scored. "
             "Start from another seed."
         )
     return seeds

@@ -19,8 +19,8 @@ STATE_LENGTH = 64
 SEEDS = 5
 """How many seeds are scored."""
 
-SEARCH_SEED = 999_999
-"""The seed that chooses the learning rate. It is never scored."""
+SEARCH_SEEDS = (999_999, 999_998, 999_997)
+"""The first searches for the learning rate, and the others confirm it. They are never scored."""
 
 SOLVED_LOSS = 0.001
 """A default learning rate with a lower validation loss is kept, since noise would rank the rest."""

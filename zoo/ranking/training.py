@@ -29,6 +29,9 @@ T = TypeVar("T")
 
 Work: TypeAlias = Generator[list[Sweep], list[SweptRun], T]
 
+Tried: TypeAlias = dict[float, list[SweptRun]]
+"""The runs that choose a learning rate, by their learning rate."""
+
 LearningRateRule: TypeAlias = Literal["search", "lower if it diverges", "fixed"]
 
 EIGENVALUES = "transitions"
@@ -56,13 +59,13 @@ class Trial:
             tried, runs = yield from self._search_and_train()
         else:
             tried, runs = yield from self._train_from_default()
-        records = [_record(run) for run in runs or tried.values()]
+        records = [_record(run) for run in runs or tried[min(tried)]]
         scored = [self._scored(run) for run in runs]
         speeds = [x.result.steps_per_second for x in records if x.result.steps_per_second]
         result = SkillResult(
             optimizer=records[0].recipe.stages[0].optimizer,
             lr=records[0].lr if runs else None,
-            search={lr: _validation_loss(run) for lr, run in sorted(tried.items())},
+            search={lr: _validation_loss(tried[lr]) for lr in sorted(tried)},
             seeds=[self._scores(x) for x in scored] or [None] * len(self.seeds),
             state_size=max([records[0].footprint.state_size, *(x.state_size or 0 for x in scored)]),
             steps_per_second=round(median(speeds), 1) if speeds else None,
@@ -84,32 +87,42 @@ class Trial:
             **more,
         )
 
-    def _search_and_train(self) -> Work[tuple[dict[float, SweptRun], list[SweptRun]]]:
-        """The search's runs by learning rate, and the seeds' runs unless all those diverged.
+    def _search_and_train(self) -> Work[tuple[Tried, list[SweptRun]]]:
+        """The search's runs, and the seeds' runs unless all those diverged.
 
         The search sees neither `eval_options` nor a scored seed. So it is the same for all seeds
         of a layer, and given its choice they are independent.
         """
-        grid, tried, costs = grid_around(self.skill.lr), {}, dict[float, Cost]()
+        default, (first, *others) = self.skill.lr, suite.SEARCH_SEEDS
+        grid, tried, costs = grid_around(default), Tried(), dict[float, Cost]()
         while lrs := next_lrs(grid, costs):
-            runs = yield [self.sweep(lr, [suite.SEARCH_SEED]) for lr in lrs]
-            tried |= zip(lrs, runs, strict=True)
-            costs = {lr: Cost.of(_record(run).result.seeds) for lr, run in tried.items()}
-            if self.skill.curve is not NO_CURVE and costs[self.skill.lr].loss < suite.SOLVED_LOSS:
-                return tried, (yield from self._train(self.skill.lr))
-        lr = best_lr(costs)
-        return tried, [] if costs[lr].lost else (yield from self._train(lr))
+            runs = yield [self.sweep(lr, [first]) for lr in lrs]
+            tried |= {lr: [run] for lr, run in zip(lrs, runs, strict=True)}
+            costs = {lr: _cost(runs) for lr, runs in tried.items()}
+            if self.skill.curve is not NO_CURVE and costs[default].loss < suite.SOLVED_LOSS:
+                return tried, (yield from self._train(default))
+        best = best_lr(costs)
+        if costs[best].lost:
+            return tried, []
+        # One seed may leave a plateau by luck, so more seeds must confirm a move from the default.
+        low, high = sorted((default, best))
+        rivals = [lr for lr in sorted(costs) if low <= lr <= high and not costs[lr].lost]
+        if len(rivals) > 1:
+            runs = iter((yield [self.sweep(lr, others) for lr in rivals]))
+            for lr in rivals:
+                tried[lr] += islice(runs, len(others))
+            best = best_lr({lr: _cost(tried[lr]) for lr in rivals})
+        return tried, (yield from self._train(best))
 
-    def _train_from_default(self) -> Work[tuple[dict[float, SweptRun], list[SweptRun]]]:
+    def _train_from_default(self) -> Work[tuple[Tried, list[SweptRun]]]:
         """The same without a search. Only divergence in training lowers the learning rate."""
         if self.rule == "fixed":
             return {}, (yield from self._train(self.skill.lr))
-        tried = {}
+        tried = Tried()
         for lr in reversed([lr for lr in grid_around(self.skill.lr) if lr <= self.skill.lr]):
-            runs = yield from self._train(lr)
-            tried[lr] = runs[0]
-            if _validation_loss(runs[0]) is not None:
-                return tried, runs
+            tried[lr] = yield from self._train(lr)
+            if _validation_loss(tried[lr]) is not None:
+                return tried, tried[lr]
         return tried, []
 
     def _train(self, lr: float) -> Work[list[SweptRun]]:
@@ -164,8 +177,13 @@ def _record(run: SweptRun) -> Record:
     return RunDirectory(run.run_dir).read()
 
 
-def _validation_loss(run: SweptRun) -> float | None:
-    return _record(run).result.seeds[0].validation.get("loss")
+def _cost(runs: Sequence[SweptRun]) -> Cost:
+    return Cost.of([_record(run).result.seeds[0] for run in runs])
+
+
+def _validation_loss(runs: Sequence[SweptRun]) -> float | None:
+    cost = _cost(runs)
+    return None if cost.lost else cost.loss
 
 
 def _curves(curve: Curve, seed: SeedResult, by_position: ByPosition) -> dict[str, list[float]]:
