@@ -131,10 +131,12 @@ def compare(
         "seed": seed or None,
         "budget": None if budget == 1 else f"{budget:g}",
     }
+    names = _short_labels(candidates)
     content = {
         "arms": [
             {
                 "label": candidate.label,
+                "name": names[arm],
                 **asdict(candidate.size),
                 "eigenvalues": card.eigenvalues_to_json({x: results[x][arm] for x in chosen}),
             }
@@ -150,7 +152,7 @@ def compare(
     }
     is_as_in_suite = task is None and not settings and (size, budget) == (suite.PARAMETERS, 1)
     rows = leaderboard.read_rows() if is_as_in_suite else []
-    sections = comparison.sections(content, _short_labels(candidates), results, rows)
+    sections = comparison.sections(content, results, rows)
     document.write(folder, _STEM, content, comparison.summary(content), sections)
     return content
 

@@ -93,14 +93,14 @@ def summary(content: Mapping[str, Any]) -> Summary:
         f"same data{', and its own learning rate' if content['searched'] else ''}."
     )
     notes = [
-        f"{name}, {arm['label']}: {' '.join(sentences)}"
+        f"{name}, {arm['name']}: {' '.join(sentences)}"
         for name, skill in skills.items()
         for arm, sentences in zip(arms, skill["caveats"], strict=True)
         if sentences
     ]
     for arm in arms:
         if found := arm["eigenvalues"]:
-            notes.append(f"{arm['label']}: {card.eigenvalues_in_words(found)}")
+            notes.append(f"{arm['name']}: {card.eigenvalues_in_words(found)}")
     scores = _scores_table(content)
     title = f"{', '.join(arm['label'] for arm in arms[1:])} against {arms[0]['label']}"
     commands = [content["command"]] * len(scores.rows)
@@ -113,7 +113,7 @@ def _arms_table(content: Mapping[str, Any]) -> Table:
         speeds = [x["steps_per_second"][index] for x in content["skills"].values()]
         speed = f"{fmean(speeds):,.0f}" if all(speeds) else "–"
         sizes = [f"{arm[key]:,}" for key in ("layers", "width", "mlp_ratio", "parameters")]
-        rows.append([arm["label"], *sizes, card.state_in_words(arm), speed])
+        rows.append([arm["name"], *sizes, card.state_in_words(arm), speed])
     columns = ["arm", "layers", "width", "MLP ratio", "parameters", "state", "steps a second"]
     matched = "parameters and in state" if content["match"] == "state" else "parameters"
     return Table(f"The arms, matched in {matched}.", columns, rows)
@@ -125,18 +125,16 @@ def _scores_table(content: Mapping[str, Any]) -> Table:
     is_task = some["metric"] != "score"
     for name, skill in skills.items():
         for index, arm in enumerate(content["arms"]):
-            row = ["" if index else name, arm["label"]]
+            row = ["" if index else name, arm["name"]]
             row.append(_mean(skill["seeds"][index], ".4g" if is_task else ".2f"))
-            if not is_task:
-                row.append(skill["words"][index])
             row.append(f"{skill['lr'][index]:g}" if skill["lr"][index] else "–")
             if index:
                 row += _difference_cells(skill["differences"][index - 1], is_task)
             else:
                 row += ["", ""]
             rows.append(row)
-    columns = ["task", "arm", some["metric"]] if is_task else ["skill", "arm", "score", "capacity"]
-    return Table(_method(skills), [*columns, "lr", "difference", "verdict"], rows)
+    columns = ["task" if is_task else "skill", "arm", some["metric"], "lr", "difference", "verdict"]
+    return Table(_method(skills), columns, rows)
 
 
 def _method(skills: Mapping[str, Any]) -> str:
@@ -172,11 +170,9 @@ def _difference_cells(difference: Mapping[str, Any], is_task: bool) -> list[str]
     return [difference_in_words(difference["mean"], difference["interval"], form), verdict]
 
 
-def sections(
-    content: Mapping[str, Any], labels: Sequence[str], results: Results, rows: Sequence[Row]
-) -> list[Section]:
-    """The page after its summary. `labels` name the arms in the figures."""
-    panels = {}
+def sections(content: Mapping[str, Any], results: Results, rows: Sequence[Row]) -> list[Section]:
+    """The page after its summary."""
+    labels, panels = [arm["name"] for arm in content["arms"]], {}
     for name, skill in content["skills"].items():
         title = name if skill["metric"] == "score" else f"{skill['metric']} on {name}"
         panels[title] = [[x for x in seeds if x is not None] for seeds in skill["seeds"]]
