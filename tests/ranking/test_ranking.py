@@ -40,8 +40,8 @@ def test_a_score_is_rescaled_over_the_scored_loads_and_a_capacity_is_where_accur
     assert failing.score(PARITY.curve) == 0
     for seeds, words in (
         ([solving, None, falling], "11"),
-        ([solving, solving, failing], "over 22"),
-        ([solving, None, failing], "under 2.5"),
+        ([solving, solving, failing], "> 22"),
+        ([solving, None, failing], "< 2.5"),
     ):
         assert replace(result(1), seeds=seeds).capacity_in_words(PARITY.curve) == words
 
@@ -59,20 +59,32 @@ def test_a_loss_is_scored_between_two_baselines_and_its_capacity_is_the_best_one
         (lambda lr: lr if lr < 0.2 else None, "0.0032 0.01 0.032 0.1 0.32", 0.1),
         (lambda lr: lr if lr < 0.002 else None, "0.00032 0.001 0.0032 0.01 0.032", 0.001),
         (lambda lr: lr / 2, "0.0032 0.01 0.032 0.1 0.32 1", 1),
+        # Only where the default solves the task is a lower loss passed over.
+        (lambda lr: {0.01: 0.9995, 0.032: 0.9999}.get(lr, 0), "0.0032 0.01 0.032", 0.01),
+        (lambda lr: {0.01: 0.998, 0.032: 0.9999}.get(lr, 0), "0.0032 0.01 0.032 0.1", 0.032),
     ],
 )
-def test_the_search_follows_one_unscored_seed_under_the_training_options(
+def test_the_search_follows_unscored_seeds_under_the_training_options(
     made_up, quality, tried, best
 ):
-    made_up.quality = lambda run: quality(run.lr) if run.seed == suite.SEARCH_SEED else 0.5
+    made_up.quality = lambda run: quality(run.lr) if run.seed in suite.SEARCH_SEEDS else 0.5
     made_up.shifted = lambda run: run.seed / 10
     found = trained(made_up)
     assert (" ".join(f"{lr:g}" for lr in found.search), found.lr) == (tried, best)
     assert found.at_edge(PARITY) == (best == 1)
     assert found.scores(PARITY.curve) == pytest.approx([0, 0.1, 0.2])
-    searching = [run for run in made_up.runs if run.seed == suite.SEARCH_SEED]
+    searching = [run for run in made_up.runs if run.seed in suite.SEARCH_SEEDS]
     assert not any(run.grid.eval_options for run in searching)
     assert {run.lr for run in made_up.runs if run not in searching} == {best}
+
+
+def test_one_lucky_seed_does_not_move_the_learning_rate_from_the_default(made_up):
+    lucky, usual = {0.01: 0.5, 0.032: 0.6, 0.1: 0.7}, {0.01: 0.9, 0.032: 0.6, 0.1: 0.2}
+    first = suite.SEARCH_SEEDS[0]
+    made_up.quality = lambda run: (lucky if run.seed == first else usual).get(run.lr, 0)
+    found = trained(made_up)
+    assert found.lr == 0.01 and found.search[0.1] == pytest.approx(1 - (0.7 + 0.2 + 0.2) / 3)
+    assert {run.lr for run in made_up.runs if run.seed == suite.SEARCH_SEEDS[2]} == set(usual)
 
 
 def test_only_divergence_in_training_lowers_a_quick_cards_learning_rate(made_up):
@@ -175,7 +187,7 @@ SLOW = pytest.mark.slow
         ("ys", ["-m", "layers=8"], "the suite sets layers"),
         ("ys", ["--skill", "party"], "unknown skill 'party'. Did you mean 'parity'?"),
         ("ys", ["--seed", "-1"], "seed must be"),
-        ("ys", ["--seed", suite.SEARCH_SEED - 1], "chooses the learning rate"),
+        ("ys", ["--seed", min(suite.SEARCH_SEEDS) - 1], "chooses the learning rate"),
     ],
 )
 def test_what_cannot_be_ranked_is_refused_before_anything_is_made(
@@ -187,7 +199,7 @@ def test_what_cannot_be_ranked_is_refused_before_anything_is_made(
 
 def test_a_card_prints_each_skill_as_it_ends_and_needs_no_rows(cli, made_up, undrawn):
     done = cli("rank", "elman", "--quick", "--seed", 3)
-    assert done.status == 0 and "parity: 0.50, tracks under 2.5 tokens\n" in done.err
+    assert done.status == 0 and "parity: 0.50, tracks < 2.5 tokens\n" in done.err
     assert "first look and no test" in " ".join(done.out.split()) and "±" not in done.out
     assert "for 10 steps of 4" in " ".join(done.out.split())
     assert "After training on parity, transitions of seed 3" in done.out

@@ -19,8 +19,11 @@ STATE_LENGTH = 64
 SEEDS = 5
 """How many seeds are scored."""
 
-SEARCH_SEED = 999_999
-"""The seed that chooses the learning rate. It is never scored."""
+SEARCH_SEEDS = (999_999, 999_998, 999_997)
+"""The first searches for the learning rate, and the others confirm it. They are never scored."""
+
+SOLVED_LOSS = 0.001
+"""A default learning rate with a lower validation loss is kept, since noise would rank the rest."""
 
 PROBE = Skill("probe", "", "growing-recall", {"length": 48}, 1, 1)
 """Never trained. A layer's size and its fingerprint are taken on this task's inputs."""
