@@ -14,7 +14,7 @@ import random
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from numbers import Number
+from numbers import Real
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -271,7 +271,7 @@ def _tensors(module: Any) -> dict[str, Any]:
 def _attributes(module: Any) -> dict[str, Any]:
     """A copy of each buffer, and of each number or tensor in a plain attribute, as a tensor."""
     named = [*module.named_buffers(), *_plain(module)]
-    numbers = {name: torch.tensor(np.complex128(x)) for name, x in named if isinstance(x, Number)}
+    numbers = {name: torch.tensor(np.float64(x)) for name, x in named if isinstance(x, Real)}
     return numbers | {name: x.detach().clone() for name, x in named if torch.is_tensor(x)}
 
 
