@@ -4,13 +4,16 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Bool, PRNGKeyArray
 
 import zoo
 from zoo_tasks import _graded as graded
 from zoo_tasks._tokens import distinct, require
 
 _VALUES = 16
+
+# With fewer keys before the first overwrite, some seeds settle for repeating the latest value.
+_FIRST_KEYS = 4
 
 
 class GrowingRecall(graded.GradedTask):
@@ -21,7 +24,8 @@ class GrowingRecall(graded.GradedTask):
 
     Args:
         length: The number of tokens, three for each round.
-        overwrites: After each new key, this many rounds give an earlier key a new value.
+        overwrites: From the fourth key on, this many rounds after each new key give an earlier
+            key a new value.
         vocab_size: Tokens 0 to 15 are values, and those from 32 on are keys.
     """
 
@@ -37,19 +41,21 @@ class GrowingRecall(graded.GradedTask):
         overwrites: int = 0,
         vocab_size: int = graded.VOCAB_SIZE,
     ) -> None:
-        require(overwrites >= 0, "overwrites must not be negative", overwrites=overwrites)
+        require(
+            0 <= overwrites <= length, "overwrites must be from 0 to length", overwrites=overwrites
+        )
         self.rounds, self.overwrites = graded.count_rounds(length, 3), overwrites
         self._set_sizes(vocab_size, _VALUES)
-        needed = graded.CLASSES + (self.rounds - 1) // (overwrites + 1) + 1
+        needed = graded.CLASSES + int(self._new_keys().sum())
         rule = f"keys are distinct, so at this length vocab_size must be at least {needed}"
         require(vocab_size >= needed, rule, length=length, vocab_size=vocab_size)
 
     def sample(self, key: PRNGKeyArray) -> zoo.Example:
         name_key, write_key, value_key, query_key = jax.random.split(key, 4)
-        newest, since_new = np.divmod(np.arange(self.rounds), self.overwrites + 1)
-        stored = newest + 1
+        is_new = self._new_keys()
+        stored = is_new.cumsum()
         names = distinct(name_key, int(stored[-1]), range(graded.CLASSES, self.in_size))
-        written = jnp.where(since_new == 0, newest, graded.below(write_key, stored))
+        written = jnp.where(is_new, stored - 1, graded.below(write_key, stored))
         values = jax.random.randint(value_key, (self.rounds,), 0, _VALUES)
         asked = graded.below(query_key, stored)
         return graded.in_rounds(
@@ -57,3 +63,8 @@ class GrowingRecall(graded.GradedTask):
             targets=[0, 0, values[graded.latest_write(written, asked)]],
             weights=[0, 0, 1 / (stored + 2)],
         )
+
+    def _new_keys(self) -> Bool[np.ndarray, " rounds"]:
+        """Which rounds write a new key."""
+        later = np.arange(1, self.rounds + 1) - _FIRST_KEYS
+        return (later <= 0) | (later % (self.overwrites + 1) == 0)

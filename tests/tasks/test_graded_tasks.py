@@ -36,11 +36,11 @@ def test_growing_recall_asks_for_the_latest_value_at_a_load_that_the_position_gi
     _, rows = examples("growing-recall", length=144, overwrites=overwrites)
     for row in rows:
         for index, (memory, weight) in enumerate(replay(*row)):
-            assert len(memory) == index // (overwrites + 1) + 1
+            assert len(memory) == min(index + 1, 4 + max(index - 3, 0) // (overwrites + 1))
             assert weight == pytest.approx(1 / (len(memory) + 2))
     # Queries reach old and new keys alike.
     ages = [list(dict.fromkeys(x[::3])).index(q) for x, _, _ in rows for q in x[-10::3]]
-    assert np.mean(ages) / (48 // (overwrites + 1)) == pytest.approx(0.46, abs=0.12)
+    assert np.mean(ages) / len(memory) == pytest.approx(0.46, abs=0.12)
 
 
 @pytest.mark.parametrize("writes", [0, 0.25])
@@ -128,7 +128,7 @@ def test_they_have_one_shape_so_that_a_model_compiles_once():
     [
         ("growing-recall", {"length": 50}, "multiple of 3"),
         ("growing-recall", {"length": 147}, "vocab_size must be at least 81"),
-        ("growing-recall", {"overwrites": -1}, "must not be negative"),
+        ("growing-recall", {"overwrites": -1}, "from 0 to length"),
         ("flip-flop", {"registers": 17}, "from 1 to 16"),
         ("flip-flop", {"writes": 2}, "from 0 to 1"),
         ("two-hops", {"length": 156}, "names must be at least 13"),
