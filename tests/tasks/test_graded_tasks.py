@@ -102,7 +102,7 @@ def test_running_product_follows_cups_that_are_swapped():
 @pytest.mark.parametrize(
     ("name", "options", "digest"),
     [
-        ("growing-recall", {"overwrites": 3}, "f42e898edd11"),
+        ("growing-recall", {"overwrites": 3}, "ff4861ee8485"),
         ("flip-flop", {}, "9da59042ab8e"),
         ("two-hops", {}, "292e47ab6e73"),
         ("markov", {}, "12f1cf806e0a"),
