@@ -1,5 +1,7 @@
 """The base class of the tasks whose difficulty rises along each sequence."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -52,9 +54,9 @@ def latest_write(
 
 
 def in_rounds(
-    tokens: list[Int[ArrayLike, "..."]],
-    targets: list[Int[ArrayLike, "..."]],
-    weights: list[Real[ArrayLike, "..."]],
+    tokens: Sequence[Int[ArrayLike, "..."]],
+    targets: Sequence[Int[ArrayLike, "..."]],
+    weights: Sequence[Real[ArrayLike, "..."]],
 ) -> zoo.Example:
     """Join rounds into a sequence. Each list has an entry for each position of a round.
 
@@ -62,7 +64,7 @@ def in_rounds(
     """
     shape = jnp.shape(tokens[0])
 
-    def join(columns: list[ArrayLike], dtype: type) -> Array:
+    def join(columns: Sequence[ArrayLike], dtype: type) -> Array:
         return jnp.stack([jnp.broadcast_to(x, shape).astype(dtype) for x in columns], 1).ravel()
 
     return zoo.Example(
