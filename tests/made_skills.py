@@ -83,9 +83,7 @@ def result(*scores, skill=PARITY, state=100, lr=0.01):
     count = len(skill.curve.points)
     flat = {"held_out": {}, "trivial": [0] * count, "best": [1] * count}
     seeds = [None if x is None else SeedScores(curve=[x] * count, **flat) for x in scores]
-    return SkillResult(
-        optimizer="soap", lr=lr, search={}, seeds=seeds, state_size=state, steps_per_second=None
-    )
+    return SkillResult(optimizer="soap", lr=lr, search={}, seeds=seeds, state_size=state)
 
 
 def row(label, *scores, state=100, grows=False, skills=SKILLS):

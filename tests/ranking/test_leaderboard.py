@@ -13,7 +13,7 @@ from support import KEY, tiered
 import zoo
 from zoo.config import digest
 from zoo.experiments.grid import expand
-from zoo.ranking import leaderboard, page, published, suite
+from zoo.ranking import leaderboard, page, prediction, published, suite
 from zoo.ranking.__main__ import make_rows, redraw
 from zoo.ranking.candidate import Candidate, Size
 from zoo.ranking.training import Trial
@@ -148,7 +148,7 @@ def some_rows():
 
 def test_the_page_has_misses_too_and_names_the_layers_without_a_row(small_suite, monkeypatch):
     orderings = [ordering._replace(skill="parity") for ordering in published.ORDERINGS]
-    monkeypatch.setattr(published, "ORDERINGS", orderings)
+    monkeypatch.setattr(prediction, "ORDERINGS", orderings)
     text = page.leaderboard_markdown(some_rows())
     missing = text.splitlines()[0]
     assert "no row yet" in missing and "`lstm`" in missing and "`gla`" not in missing

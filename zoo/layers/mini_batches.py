@@ -8,15 +8,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from zoo._inputs import is_concrete, take_rows
+from zoo.layers.norm import standardise
 
 EPS = 1e-6
-
-
-def normalise(x: Float[Array, "*batch size"]) -> tuple[Array, Array]:
-    """To mean 0 and variance 1, and the factor that gave that variance."""
-    centred = x - x.mean(-1, keepdims=True)
-    factor = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + EPS)
-    return centred * factor, factor
 
 
 def slope(
@@ -24,8 +18,8 @@ def slope(
     scale: Float[Array, " size"],
     target: Float[Array, "time size"],
 ) -> Float[Array, "time size"]:
-    """The gradient of `½ ‖scale ⊙ normalise(z) - target‖²` with respect to `z`."""
-    normed, factor = normalise(z)
+    """The gradient of `½ ‖scale ⊙ norm(z) - target‖²` with respect to `z`."""
+    normed, factor = standardise(z, EPS)
     error = scale[None] * (scale[None] * normed - target)
     error -= error.mean(-1, keepdims=True) + normed * (error * normed).mean(-1, keepdims=True)
     return factor * error

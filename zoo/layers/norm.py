@@ -30,6 +30,15 @@ class RMSNorm(eqx.Module):
         return normed.reshape(x.shape) * jnp.broadcast_to(self.scale, x.shape)
 
 
+def standardise(
+    x: Float[Array, "*batch size"], eps: float
+) -> tuple[Float[Array, "*batch size"], Float[Array, "*batch 1"]]:
+    """To mean 0 and variance 1 over the last axis, and the factor that gave that variance."""
+    centred = x - x.mean(-1, keepdims=True)
+    factor = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + eps)
+    return centred * factor, factor
+
+
 class HeadNorm(eqx.Module):
     """Group normalisation with one group for each head. It also concatenates the heads.
 
@@ -51,7 +60,5 @@ class HeadNorm(eqx.Module):
         self.bias = jnp.zeros(inner) if use_bias else None
 
     def __call__(self, xs: Float[Array, "time heads size"]) -> Float[Array, "time inner"]:
-        centred = xs - xs.mean(-1, keepdims=True)
-        normed = centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + self.eps)
-        ys = normed.reshape(len(xs), -1) * self.scale[None]
+        ys = standardise(xs, self.eps)[0].reshape(len(xs), -1) * self.scale[None]
         return ys if self.bias is None else ys + self.bias[None]

@@ -10,19 +10,25 @@ from jax.nn import gelu, log_sigmoid, sigmoid
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from zoo.errors import require_positive
-from zoo.layers.conv import CausalConv
-from zoo.layers.heads import NORM_EPS, head_size, l2_normalize, make_qkv, merge_heads
+from zoo.layers.heads import (
+    NORM_EPS,
+    AbstractMatrixLayer,
+    head_size,
+    l2_normalize,
+    make_qkv,
+    merge_heads,
+)
 from zoo.layers.linear import Linear, uniform_linear
-from zoo.layers.mini_batches import Chunks, count_after, normalise, slope
-from zoo.layers.norm import RMSNorm
-from zoo.model import SequenceModel, State, recurrent_field
+from zoo.layers.mini_batches import EPS, Chunks, count_after, slope
+from zoo.layers.norm import RMSNorm, standardise
+from zoo.model import State, recurrent_field
 from zoo.ops import silu
 from zoo.ops.triangle import lower_times
 
 Weights: TypeAlias = tuple[Float[Array, "*heads size inner"], Float[Array, "*heads inner size"]]
 
 
-class TitansLayer(SequenceModel):
+class TitansLayer(AbstractMatrixLayer):
     """Titans' memory: an MLP that learns as it reads, with momentum (Behrouz et al. 2025).
 
     In each head the memory is `M(k) = k + norm(W_2ᵀ gelu(W_1ᵀ k))`, and its loss `½ ‖M(k) - v‖²`.
@@ -37,8 +43,6 @@ class TitansLayer(SequenceModel):
         mini_batch: The number of positions in a mini-batch.
     """
 
-    to_qkv: tuple[Linear, ...]
-    convs: tuple[CausalConv, ...]
     to_gates: Linear
     gate_bias: Float[Array, "heads 3"] = recurrent_field()
     start: Weights
@@ -60,6 +64,7 @@ class TitansLayer(SequenceModel):
     ) -> None:
         require_positive(memory_ratio=memory_ratio, mini_batch=mini_batch)
         size, keys = head_size(width, heads), iter(jax.random.split(key, 11))
+        self.shape = (heads, size, size)
         self.to_qkv, self.convs = make_qkv(width, width, width, conv_size, keys)
         self.to_gates = uniform_linear(width, 3 * heads, key=next(keys))
         # For θ, η and α. Under the norm, shrinking the weights enlarges their steps, so a stronger
@@ -73,10 +78,6 @@ class TitansLayer(SequenceModel):
         self.norm, self.mini_batch = RMSNorm(size, eps=NORM_EPS), mini_batch
         self.to_side, self.to_out = (uniform_linear(width, width, key=next(keys)) for _ in range(2))
 
-    @property
-    def in_size(self) -> int:
-        return self.scale.size
-
     def init_state(self) -> State:
         """The windows; what `W` has learned, now and before this mini-batch, and `S`; a count."""
         memory = [tuple(jnp.zeros(w.shape, jnp.float32) for w in self.start) for _ in range(3)]
@@ -85,10 +86,8 @@ class TitansLayer(SequenceModel):
     def scan(
         self, state: State, xs: Float[Array, "time width"]
     ) -> tuple[State, Float[Array, "time width"]]:
-        (windows, memory, done), streams = state, [linear(xs) for linear in self.to_qkv]
-        if self.convs:
-            windows, streams = zip(*map(CausalConv.scan, self.convs, windows, streams), strict=True)
-        q, k, v = (silu(x).reshape(len(xs), *self.scale.shape) for x in streams)
+        (windows, qkv), (_, memory, done) = self.qkv(state[0], xs), state
+        q, k, v = map(silu, qkv)
         logits = self.to_gates(xs).reshape(len(xs), -1, 3) + self.gate_bias[None]
         theta, eta, alpha = jnp.split(logits, 3, axis=2)
         gates = (sigmoid(theta) / q.shape[2], log_sigmoid(eta), log_sigmoid(-alpha))
@@ -137,7 +136,7 @@ def _mini_batch(
         w = w_start[-1, 0] * w + from_s[-1, 0] * s - (x * from_gradients[-1:].T).T @ e
         s, learned = s_start[-1, 0] * s - (x * s_since[-1:].T).T @ e, w - start[index]
         parts.append((learned, jnp.where(ends, learned, anchor), s))
-    return tuple(zip(*parts, strict=True)), q + scale[None] * normalise(read)[0]
+    return tuple(zip(*parts, strict=True)), q + scale[None] * standardise(read, EPS)[0]
 
 
 def _products(logs: Float[Array, "time 1"]) -> tuple[Array, Array]:

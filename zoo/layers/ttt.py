@@ -13,8 +13,8 @@ from zoo.errors import require_positive
 from zoo.layers.conv import CausalConv
 from zoo.layers.heads import head_size, merge_heads
 from zoo.layers.linear import Linear, uniform_linear, with_constant
-from zoo.layers.mini_batches import EPS, Chunks, count_after, normalise, slope
-from zoo.layers.norm import HeadNorm
+from zoo.layers.mini_batches import EPS, Chunks, count_after, slope
+from zoo.layers.norm import HeadNorm, standardise
 from zoo.layers.rotary import frequencies, rotate
 from zoo.model import SequenceModel, State
 from zoo.ops import gelu
@@ -126,7 +126,7 @@ def _mini_batch(
     # `η ∇` is the outer product of a key and this.
     steps = lr * slope(keys @ weight, scale, v - k - bias[None])
     read = queries @ pending + lower_times(jnp.tril(queries @ keys.T), steps)
-    ys = q + scale[None] * normalise(queries @ weight - shares * read)[0] + bias[None]
+    ys = q + scale[None] * standardise(queries @ weight - shares * read, EPS)[0] + bias[None]
     pending += keys.T @ steps
     learned -= jnp.where(ends, shares[-1, 0] * pending, 0)
     return (learned, jnp.where(ends, 0, pending)), ys

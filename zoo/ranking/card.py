@@ -6,8 +6,8 @@ from statistics import fmean
 from typing import Any
 
 from zoo.ranking import suite
-from zoo.ranking.document import Section, Summary, figure_name
-from zoo.ranking.figures import Named, curve_figure, seeds_figure, state_figure
+from zoo.ranking.document import Section, Summary
+from zoo.ranking.figures import Named, seeds_figure, skill_figures
 from zoo.ranking.leaderboard import Row, frontier, results_in
 from zoo.ranking.results import SkillResult, caveats, with_margin
 from zoo.ranking.significance import RESOLUTION, Seeds, Verdict, differences, interval_of_mean
@@ -180,13 +180,9 @@ def sections(
     seeds = seeds_figure([label, *(row.label for row in rows)], panels, own=1)
     found = [Section("Seeds", [f"{SEEDS_FIGURE} {figures_in_words(rows)}"], {"seeds": seeds})]
     for skill, result in results.items():
-        baselines, own = results_in(rows, skill), Named(label, result)
+        baselines = results_in(rows, skill)
         rivals = dict.fromkeys([*list(baselines)[:1], _rival(skill, result, baselines)])
-        named = [own, *(Named(x, baselines[x]) for x in rivals if x)]
-        figures = {
-            figure_name(skill, "curve"): curve_figure(skill, named, list(baselines.values())),
-            figure_name(skill, "state"): state_figure(skill, [own], baselines),
-        }
+        figures = skill_figures(skill, [Named(label, result)], baselines, filter(None, rivals))
         paragraphs = _paragraphs(skill, card["skills"][skill.name], card["quick"])
         found.append(Section(skill.name, paragraphs, figures, result.figures))
     return found

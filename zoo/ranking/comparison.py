@@ -6,8 +6,8 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from zoo.ranking import card
-from zoo.ranking.document import Section, Summary, figure_name
-from zoo.ranking.figures import Named, curve_figure, seeds_figure, state_figure
+from zoo.ranking.document import Section, Summary
+from zoo.ranking.figures import Named, seeds_figure, skill_figures
 from zoo.ranking.leaderboard import Row, results_in
 from zoo.ranking.results import SkillResult, caveats, with_margin
 from zoo.ranking.significance import MAX_SEEDS, RESOLUTION, difference_in_words, differences
@@ -182,10 +182,6 @@ def sections(content: Mapping[str, Any], results: Results, rows: Sequence[Row]) 
         return [Section("Seeds", [card.SEEDS_FIGURE], seeds)]
     found = [Section("Seeds", [f"{card.SEEDS_FIGURE} {card.figures_in_words(rows)}"], seeds)]
     for skill, arms in results.items():
-        named, baselines = list(map(Named, labels, arms)), results_in(rows, skill)
-        figures = {
-            figure_name(skill, "curve"): curve_figure(skill, named, list(baselines.values())),
-            figure_name(skill, "state"): state_figure(skill, named, baselines),
-        }
+        figures = skill_figures(skill, list(map(Named, labels, arms)), results_in(rows, skill))
         found.append(Section(skill.name, [f"The task: {skill.description}."], figures))
     return found

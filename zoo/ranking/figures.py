@@ -1,7 +1,7 @@
 """The figures of cards, comparisons and the leaderboard, at the width of a paper's column."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
 
+from zoo.ranking.document import figure_name
 from zoo.ranking.leaderboard import frontier
 from zoo.ranking.results import SkillResult
 from zoo.ranking.significance import Seeds, interval_of_mean
@@ -34,7 +35,21 @@ class Named(NamedTuple):
     result: SkillResult
 
 
-def curve_figure(skill: Skill, named: Sequence[Named], others: Sequence[SkillResult]) -> Figure:
+def skill_figures(
+    skill: Skill,
+    own: Sequence[Named],
+    baselines: Mapping[str, SkillResult],
+    highlighted: Iterable[str] = (),
+) -> dict[str, Figure]:
+    """A skill's two figures by name. The `highlighted` baselines' curves have a colour too."""
+    named = [*own, *(Named(label, baselines[label]) for label in highlighted)]
+    return {
+        figure_name(skill, "curve"): _curve_figure(skill, named, list(baselines.values())),
+        figure_name(skill, "state"): _state_figure(skill, own, baselines),
+    }
+
+
+def _curve_figure(skill: Skill, named: Sequence[Named], others: Sequence[SkillResult]) -> Figure:
     """The mean curve of each layer. The named ones have a colour, and the range of their seeds."""
     curve, loads = skill.curve, list(skill.curve.points)
     figure, panel = _new_panel(skill.name)
@@ -62,7 +77,7 @@ def curve_figure(skill: Skill, named: Sequence[Named], others: Sequence[SkillRes
     return _with_legend(figure, panel)
 
 
-def state_figure(
+def _state_figure(
     skill: Skill, named: Sequence[Named], baselines: Mapping[str, SkillResult]
 ) -> Figure:
     """Each layer's score against the size of its state, with the frontier of the baselines."""

@@ -8,9 +8,8 @@ from matplotlib.figure import Figure
 from zoo.ranking import card, prediction, suite
 from zoo.ranking.candidate import spelled
 from zoo.ranking.document import figure_name
-from zoo.ranking.figures import Named, curve_figure, seeds_figure, state_figure
+from zoo.ranking.figures import seeds_figure, skill_figures
 from zoo.ranking.leaderboard import Row, baseline_layers, frontier, results_in
-from zoo.ranking.published import orderings_table
 from zoo.ranking.results import SkillResult, with_margin
 from zoo.ranking.significance import differences
 from zoo.ranking.skill import Skill
@@ -66,7 +65,7 @@ def leaderboard_markdown(rows: Sequence[Row]) -> str:
             state = _image(figure_name(skill, "state"), f"Score and state in {skill.name}")
             parts.append(curve + state)
         parts += ["## How well the skills separate layers\n", _separation_table(rows).markdown()]
-    parts += ["## Beside large models\n", orderings_table(rows).markdown()]
+    parts += ["## Beside large models\n", prediction.orderings_table(rows).markdown()]
     return "\n".join(parts)
 
 
@@ -77,7 +76,7 @@ def _image(name: str, text: str) -> str:
 def leaderboard_latex(rows: Sequence[Row]) -> str:
     commands = [row.command for row in rows]
     tables = [table.latex(commands) for table in layer_tables(rows)]
-    others = (_separation_table(rows), orderings_table(rows), *prediction.tables(rows))
+    others = (_separation_table(rows), prediction.orderings_table(rows), *prediction.tables(rows))
     return "\n".join([*tables, *(table.latex() for table in others)])
 
 
@@ -167,8 +166,6 @@ def leaderboard_figures(rows: Sequence[Row]) -> dict[str, Figure]:
     figures = {"seeds": seeds_figure([row.label for row in rows], panels, own=0)}
     for skill in _trained(rows):
         results = results_in(rows, skill)
-        best = [Named(*pair) for pair in reversed(frontier(results, skill.curve).items())]
-        curves = curve_figure(skill, best[:_NAMED_CURVES], list(results.values()))
-        figures[figure_name(skill, "curve")] = curves
-        figures[figure_name(skill, "state")] = state_figure(skill, [], results)
+        best = list(reversed(frontier(results, skill.curve)))
+        figures |= skill_figures(skill, [], results, best[:_NAMED_CURVES])
     return figures

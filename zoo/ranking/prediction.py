@@ -10,11 +10,22 @@ import numpy as np
 
 from zoo.ranking import suite
 from zoo.ranking.leaderboard import Row, results_in
-from zoo.ranking.published import APPEARED, HELD_OUT, MEASURES, ORDERINGS, STUDIES, Measure, Study
-from zoo.ranking.significance import differences
+from zoo.ranking.published import (
+    APPEARED,
+    HELD_OUT,
+    MEASURES,
+    ORDERINGS,
+    STUDIES,
+    Measure,
+    Ordering,
+    Study,
+)
+from zoo.ranking.significance import Difference, difference_in_words, differences
 from zoo.report.tables import Table
 
 GROUPS = NEW, DESIGN, OTHER = ("with a new layer", "guided the design", "other older layers")
+
+_OUTCOMES = {"better": "agrees", "unclear": "unclear", "worse": "disagrees"}
 
 
 class Pair(NamedTuple):
@@ -115,3 +126,50 @@ def _spearman(values: dict[str, float], predictor: dict[str, Any]) -> str:
         return "–"
     found: Any = spearmanr(list(values.values()), [predictor[label] for label in values])
     return f"{found.statistic:z.2f}".replace("-", "−")
+
+
+def orderings_table(rows: Sequence[Row]) -> Table:
+    lines = [
+        [
+            f"{x.better} above {x.worse or 'every recurrent layer'}",
+            x.measure,
+            x.skill,
+            *_ours(x, rows),
+        ]
+        for x in ORDERINGS
+    ]
+    title = (
+        "Each published ordering beside ours. A difference has Welch's 95% interval, with Holm's "
+        "correction over the layers of its line. Of several differences the least is shown."
+    )
+    return Table(title, ["published", "measured by", "skill", "difference", "here"], lines)
+
+
+def _ours(ordering: Ordering, rows: Sequence[Row]) -> list[str]:
+    scores = {
+        label: result.scores(skill.curve)
+        for skill in suite.SKILLS
+        if skill.name == ordering.skill
+        for label, result in results_in(rows, skill).items()
+    }
+    worse = (
+        [ordering.worse] if ordering.worse else [x.label for x in rows if not x.size.state_grows]
+    )
+    worse = [label for label in worse if label in scores]
+    if ordering.better not in scores or not worse:
+        return ["–", "no rows yet"]
+    found = differences([(scores[ordering.better], scores[label]) for label in worse])
+    least = min(found, key=lambda difference: difference.mean)
+    words = difference_in_words(least.mean, least.interval)
+    if ordering.worse:
+        return [words, _OUTCOMES[least.verdict]]
+    return [words, _outcomes(dict(zip(worse, found, strict=True)))]
+
+
+def _outcomes(found: dict[str, Difference]) -> str:
+    agreed = sum(difference.verdict == "better" for difference in found.values())
+    parts = [f"agrees for {agreed} of {len(found)}"]
+    for verdict in ("unclear", "worse"):
+        if labels := [label for label, x in found.items() if x.verdict == verdict]:
+            parts.append(f"{_OUTCOMES[verdict]} for {', '.join(labels)}")
+    return "; ".join(parts)

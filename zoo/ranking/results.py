@@ -67,7 +67,8 @@ class SkillResult:
     """`None` for a seed that diverged, or whose outputs are not finite under `eval_options`."""
     state_size: int
     """After one of the sequences that are scored."""
-    steps_per_second: float | None
+    steps_per_second: Annotated[float | None, Field(exclude=True)] = None
+    """It depends on the machine and its load, so a baseline's row leaves it out."""
     findings: dict[str, str] = field(default_factory=dict)
     """What each analysis says of the best seed, or why it does not apply."""
     eigenvalues: dict[str, float] | None = None

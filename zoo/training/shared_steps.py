@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
 
 from zoo import interrupts
@@ -68,7 +67,7 @@ def _take(team: Team, job: Job, task: Task, state: TrainState, message: Any) -> 
     stage = parse(Stage, message["stage"])
     if message["new"]:
         state = Skeleton.of(state).fill(team.first_one_of(arrays_of(state)))
-    span = Span(*(np.asarray(x, np.int32) for x in (message["stage_start"], *message["span"])))
+    span = Span.of(message["stage_start"], *message["span"])
     key = key_for(message["seed"], "training")
     trees = (state, task, key, span, hyperparameters(stage))
     run = _compiled(team.mesh, Skeleton.of(trees), job.optimizer(stage), stage.batch_size)

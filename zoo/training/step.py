@@ -80,6 +80,10 @@ class Span(NamedTuple):
     start: Int[ArrayLike, ""]
     stop: Int[ArrayLike, ""]
 
+    @classmethod
+    def of(cls, stage_start: int, start: int, stop: int) -> "Span":
+        return cls(*(np.asarray(step, np.int32) for step in (stage_start, start, stop)))
+
 
 def fresh_state(
     model: SequenceModel, optimizer: Optimizer | None, tally: Tally | None = None

@@ -67,7 +67,7 @@ def fed(
             data = [np.zeros(x.shape, x.dtype) for x in shapes]
             for whole, part in zip(data, batches(first, last), strict=True):
                 whole[first - origin : last - origin] = part
-            arrays = run(arrays, data, list(_span(stage_start, first, last)), *constants)
+            arrays = run(arrays, data, list(Span.of(stage_start, first, last)), *constants)
         return [skeleton.fill(jax.device_get(arrays))]
 
     return advance
@@ -83,7 +83,7 @@ def compile_fed(
     batches = jax.tree.map(lambda x: jax.ShapeDtypeStruct(leading + x.shape, x.dtype), example)
     key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
     numbers = hyperparameters(stage)
-    like = (state, batches, _span(0, 0, 0), Criterion.of(task), key, numbers, optimizer)
+    like = (state, batches, Span.of(0, 0, 0), Criterion.of(task), key, numbers, optimizer)
     options = brief_options(is_small(state.model, task, stage.batch_size))
     with compiling:
         run = run_on_arrays(take_steps, options, *like).lower(*map(arrays_of, like)).compile()
@@ -110,7 +110,7 @@ def first_order(
     run = compiled_steps(devices[0].platform, many, is_small(states[0].model, tasks[0], batch_size))
 
     def advance(states: Sequence[TrainState], start: int, stop: int) -> list[TrainState]:
-        span = _span(stage_start, start, stop)
+        span = Span.of(stage_start, start, stop)
         # The call itself moves host arrays to one device several times faster than `device_put`.
         state = _stack(states, devices) if many else states[0]
         state = run(state, task, keys, span, numbers, optimizer, batch_size)
@@ -141,10 +141,6 @@ def second_order(stage_start: int, stage: Stage, seed: int, task: Task) -> Stepp
         return [TrainState(model, damping, jax.device_get(tally))]
 
     return advance
-
-
-def _span(*steps: int) -> Span:
-    return Span(*(np.asarray(step, np.int32) for step in steps))
 
 
 def _stack(trees: Sequence[Any], devices: Sequence[Any]) -> Any:
