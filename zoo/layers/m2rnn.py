@@ -1,5 +1,7 @@
 """M²RNN (arXiv 2603.14360)."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -70,6 +72,8 @@ class M2RNNLayer(AbstractMatrixLayer):
         decay = jnp.exp(self.decay(xs))[..., None, None]
         decay = segments.at_padding(1, decay) if segments else decay
 
+        # Computing a position again for the gradient is faster than storing its matrices.
+        @partial(jax.checkpoint, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
         def advance(matrices: Array, position: tuple[Array, ...]) -> tuple[Array, Array]:
             _, q, k, v, decay, *reset = position
             matrices = jnp.where(reset[0], 0, matrices) if reset else matrices
