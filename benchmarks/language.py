@@ -1,7 +1,7 @@
 """Language models: packed documents, depth, and decoding."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
@@ -14,9 +14,8 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 
 import zoo
-from benchmarks.layers import KEY, installed
+from benchmarks.layers import KEY, built_in, installed
 from benchmarks.race import Contender, Row, jitted, race
-from zoo.registry import LAYERS, OURS
 
 BATCH, LENGTH, WIDTH, BYTES = 4, 1024, 128, 256
 MEAN_DOCUMENT = 128
@@ -46,12 +45,10 @@ def _batch() -> tuple[Int[Array, "batch time"], Bool[Array, "batch time"]]:
     return jnp.asarray(ids), jnp.asarray(reset < 1 / MEAN_DOCUMENT)
 
 
-def packing(names: Sequence[str] = ()) -> Iterator[Row]:
+def packing() -> Iterator[Row]:
     """The gradient of two layers of each kind, without resets and with them."""
     ids, reset = _batch()
-    for name in names or LAYERS.names():
-        if LAYERS.get(name).package != OURS:
-            continue
+    for name in built_in():
         model = _model(name)
         for choice in ("auto", "reference"):
             with zoo.ops.kernels(choice):

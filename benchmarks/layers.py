@@ -15,9 +15,14 @@ from jaxtyping import Array, Float
 from benchmarks import jax_peers
 from benchmarks.race import Contender, Row, jitted, race, with_and_without_kernels
 from zoo.layers import GatedDeltaNetLayer, GRULayer, LRULayer, LSTMLayer, Mamba2Layer, MambaLayer
+from zoo.registry import LAYERS, OURS
 
 SHAPES = ((64, 32, 64), (8, 1024, 128))
 KEY = jax.random.key(0)
+
+
+def built_in() -> list[str]:
+    return [name for name in LAYERS.names() if LAYERS.get(name).package == OURS]
 
 
 @cache

@@ -17,9 +17,8 @@ from jaxtyping import Array, Float
 
 import zoo
 from benchmarks.jax_peers import associative
-from benchmarks.layers import KEY, installed, product_flops
+from benchmarks.layers import KEY, built_in, installed, product_flops
 from benchmarks.race import Contender, Row, race, with_and_without_kernels
-from zoo.registry import LAYERS, OURS
 from zoo.training import Stage
 from zoo.training.batches import draw
 from zoo.training.losses import batch_loss
@@ -46,8 +45,7 @@ def step() -> Iterator[Row]:
 
 def steps() -> Iterator[Row]:
     """Two of each built-in layer at width 64 in the backbone, on `mqar`."""
-    names = [name for name in zoo.list_layers() if LAYERS.get(name).package == OURS]
-    for layer, (batch, length) in product(names, ((32, 32), (16, 256))):
+    for layer, (batch, length) in product(built_in(), ((32, 32), (16, 256))):
         task = zoo.create_task("mqar", key=KEY, length=length)
         sizes, stage = (task.in_size, task.out_size), replace(STAGE, batch_size=batch)
         options = {"conv_size": 0} if layer == "gla" else {}  # As its authors have it.
