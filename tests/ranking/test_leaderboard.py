@@ -55,11 +55,11 @@ def test_the_published_orderings_name_skills_and_baselines_and_one_skill_gives_e
     assert sum(skill.eigenvalues for skill in suite.SKILLS) == 1
 
 
-def test_every_stored_result_is_of_todays_suite_and_of_a_baseline():
+def test_every_baseline_has_every_skill_of_todays_suite_and_nothing_else_is_stored():
+    whole = dict.fromkeys(leaderboard.baseline_layers(), {skill.name for skill in suite.SKILLS})
+    assert {label: set(row.skills) for label, row in ROWS.items()} == whole, REMAKE
     stored = [json.loads(file.read_bytes()) for file in leaderboard.FOLDER.glob("*.json")]
-    current = {label: set(row.skills) for label, row in ROWS.items()}
-    assert {row["label"]: set(row["skills"]) for row in stored} == current, REMAKE
-    assert ROWS.keys() <= leaderboard.baseline_layers().keys()
+    assert {row["label"]: set(row["skills"]) for row in stored} == whole
 
 
 @pytest.mark.slow

@@ -60,9 +60,7 @@ def group_of(pair: Pair, measure: Measure) -> str:
 
 def markdown(rows: Sequence[Row]) -> str:
     shares, correlations, misses = tables(rows)
-    waiting = [f"`{x}`" for x in HELD_OUT if x not in {row.label for row in rows}]
-    parts = [f"These have no row yet, and are left out: {', '.join(waiting)}.\n"] if waiting else []
-    parts += ["## Orderings\n", shares.markdown(), "## Whole tables\n", correlations.markdown()]
+    parts = ["## Orderings\n", shares.markdown(), "## Whole tables\n", correlations.markdown()]
     return "\n".join([*parts, "## The misses\n", misses.markdown()] if misses.rows else parts)
 
 
