@@ -131,7 +131,7 @@ def recall_loop(ours: Any, batch: Any) -> Contender:
         beta = torch.sigmoid(x @ p.to_beta.weight.T).mT[..., None]
         earlier = (beta * k @ k.mT).tril(-1)
         written = torch.linalg.solve_triangular(earlier, beta * v, upper=False, unitriangular=True)
-        y = (p.query_scale * q @ k.mT).tril() @ written
+        y = (q.shape[-1] ** -0.5 * q @ k.mT).tril() @ written
         return norm(p.norm, y.transpose(1, 2)).flatten(2) @ p.to_out.weight.T
 
     def loss() -> Any:
