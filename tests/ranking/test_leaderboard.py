@@ -56,7 +56,7 @@ def test_the_published_orderings_name_skills_and_baselines_and_one_skill_gives_e
 
 
 def test_every_baseline_has_every_skill_of_todays_suite_and_nothing_else_is_stored():
-    whole = dict.fromkeys(leaderboard.baseline_layers(), {skill.name for skill in suite.SKILLS})
+    whole = {label: {x.name for x in suite.SKILLS} for label in leaderboard.baseline_layers()}
     assert {label: set(row.skills) for label, row in ROWS.items()} == whole, REMAKE
     stored = [json.loads(file.read_bytes()) for file in leaderboard.FOLDER.glob("*.json")]
     assert {row["label"]: set(row["skills"]) for row in stored} == whole
