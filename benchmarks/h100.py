@@ -14,7 +14,6 @@ from itertools import product
 from typing import Any
 
 import jax
-import numpy as np
 from jax.experimental.topologies import get_topology_desc
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
@@ -56,7 +55,7 @@ def compiled(layer: str, options: dict[str, Any], dtype: str) -> tuple[Jaxpr, st
     job = plan("stack", "mqar", model_options=options, task_options={"length": LENGTH}, dtype=dtype)
     stage = job.config.recipe.stages[0]
     state = step.state_outline(job.model_outline, optimizer := job.optimizer(stage))
-    span, key = step.Span(*np.arange(3, dtype=np.int32)), jax.eval_shape(jax.random.key, 0)
+    span, key = step.Span.of(0, 1, 2), jax.eval_shape(jax.random.key, 0)
     arguments = (state, job.task_outline, key, span, step.hyperparameters(stage), optimizer, 16)
     skeleton, there = Skeleton.of(arguments), jax.sharding.SingleDeviceSharding(device)
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there) for x in arrays_of(arguments)]

@@ -11,7 +11,6 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jaxtyping import Array, Float
 
@@ -73,7 +72,7 @@ def compiled_step(
     name: str, model: zoo.SequenceModel, task: zoo.Task, stage: Stage, steps: int
 ) -> Contender:
     """The trainer's own AdamW steps, so many to a call, data included."""
-    span, size = Span(*np.array([0, 0, steps], np.int32)), stage.batch_size
+    span, size = Span.of(0, 0, steps), stage.batch_size
     arguments = (fresh_state(model, adamw), task, KEY, span, hyperparameters(stage), adamw, size)
     function: Any = compiled_steps(jax.default_backend(), False, is_small(model, task, size))
     began = time.perf_counter()
