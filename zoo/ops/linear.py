@@ -88,6 +88,8 @@ def _run(
             f"argument 'decay' must have shape {h[0].shape} or {u[0].shape}, but has {a[0].shape}."
         )
     if segments is not None:
+        if a[0].shape == h[0].shape and choose_method(method, len(u[0])) == "sequential":
+            return _constant_with_resets(a, u, h, segments)
         one = (1.0, 0.0)[: len(a)]
         a = tuple(segments.at_resets(0, x) for x in map(segments.at_padding, one, _per_step(a, u)))
         u = tuple(segments.at_padding(0, x) for x in u)
@@ -178,6 +180,22 @@ def _sequential(a: Parts, u: Parts, h: Parts) -> Parts:
         return h, h
 
     return jax.lax.scan(step, h, (a if varying else None, u))[1]
+
+
+def _constant_with_resets(a: Parts, u: Parts, h: Parts, segments: Segments) -> tuple[Parts, Parts]:
+    """The final state and every state. Masking inside the loop stores no decay per position.
+
+    The parts are stacked because XLA's loop on a CPU pays for each array at every position.
+    """
+
+    def step(h: Array, position: tuple[Array, Segments]) -> tuple[Array, Array]:
+        u, here = position
+        new = jnp.stack(_times(a, tuple(jnp.where(here.reset, 0, h)))) + u
+        h = new if here.valid is None else jnp.where(here.valid, new, h)
+        return h, h
+
+    final, states = jax.lax.scan(step, jnp.stack(h), (jnp.stack(u, 1), segments))
+    return tuple(final), tuple(states.swapaxes(0, 1))
 
 
 def _associative(a: Parts, u: Parts, h: Parts) -> Parts:
